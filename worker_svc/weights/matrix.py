@@ -8,7 +8,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Quantized:
-    """weight = (values - zero) * scales + offsets. Consecutive inputs form groups, which share a scale and an offset."""
+    """weight = (values - zero) * scales + offsets. Each group of consecutive inputs has a scale and an offset."""
 
     values: Tensor  # uint8 [outputs, inputs], each below 2 ** bits. The inputs are a multiple of 32.
     bits: int
