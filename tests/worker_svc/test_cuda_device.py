@@ -77,7 +77,7 @@ def test_any_batch_fits_its_bucket_and_leaves_only_zeros_as_padding():
         bucket.fill(clean, batch)
         bucket.fill(used, batch)
         layout = bucket.view(used)
-        assert np.array_equal(clean, used) and not layout.slots[total:].any() and not layout.token_ids[total:].any()
+        assert np.array_equal(clean, used) and not layout.places[total:].any() and not layout.token_ids[total:].any()
         assert all(
             getattr(layout, field.name).ctypes.data % 16 == 0 for field in fields(layout) if field.name != "tiles"
         )

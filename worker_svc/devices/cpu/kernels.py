@@ -89,7 +89,7 @@ def norm_heads(qkv: Floats, first: int, count: int, weight: Floats, eps: float) 
 
 @serial
 def rotate_and_store(
-    qkv: Floats, heads: int, rotation: Floats, positions: Ints, slots: Ints, keys: Floats, values: Floats
+    qkv: Floats, heads: int, rotation: Floats, positions: Ints, places: Ints, keys: Floats, values: Floats
 ) -> None:
     """Rotates Q in place. keys is [blocks, kv heads, head_dim, 64], and values [blocks, kv heads, 64, padded dim]."""
     _, kv_heads, dim, _ = keys.shape
@@ -100,7 +100,7 @@ def rotate_and_store(
             for i in range(dim // 2):
                 a, b, cos, sin = x[2 * i], x[2 * i + 1], turn[2 * i], turn[2 * i + 1]
                 x[2 * i], x[2 * i + 1] = a * cos - b * sin, a * sin + b * cos
-        block, offset = divmod(slots[token], BLOCK_SIZE)
+        block, offset = divmod(places[token], BLOCK_SIZE)
         for head in range(kv_heads):
             key, value = qkv[token, (heads + head) * dim :], qkv[token, (heads + kv_heads + head) * dim :]
             for i in range(dim):

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
@@ -37,7 +38,7 @@ class Matrix:
 class Layout:
     batch: Batch
     positions: Ints
-    slots: Ints
+    places: Ints
     tiles: Ints
 
 
@@ -71,9 +72,9 @@ class TunedOps:
         self.keys: list[Floats] = []
         self.values: list[Floats] = []
 
-    def matrix(self, weights: list[Tensor], bias: Tensor | None) -> Matrix:
+    def matrix(self, weights: Iterable[Tensor], bias: Tensor | None) -> Matrix:
         _return_free_memory()
-        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
+        weight = torch.cat(list(weights))
         outputs, inputs = weight.shape
         memory = self._take_memory(round_up(outputs, PANEL) * inputs * weight.itemsize)
         panels = memory.view(_STORAGE[weight.dtype]).reshape(-1, inputs, PANEL)
@@ -96,7 +97,7 @@ class TunedOps:
         self.values = list(_pages((*blocks, BLOCK_SIZE, round_up(shape.head_dim, PANEL)), np.float32))
 
     def layout(self, batch: Batch) -> Layout:
-        positions, slots = batch.addresses()
+        positions, places = batch.addresses()
         starts, num_decodes = batch.query_start.tolist(), batch.split().num_decodes
         # A decode is a tile of one token, for which the product picks its few-row kernels.
         spans = [(row, starts[row], starts[row + 1]) for row in range(num_decodes)]
@@ -106,7 +107,7 @@ class TunedOps:
             spans += [(row, first, min(first + height, end)) for first in range(starts[row], end, height)]
         # Sorted by length, so that dealing them out in turn loads the threads evenly.
         tiles = sorted(((*span, positions[span[1]]) for span in spans), key=lambda tile: (tile[2] - tile[1], tile[3]))
-        return Layout(batch, positions, slots, np.array(tiles))
+        return Layout(batch, positions, places, np.array(tiles))
 
     def embed(self, table: Matrix, layout: Layout) -> Floats:
         panel, column = np.divmod(layout.batch.token_ids, PANEL)
@@ -137,7 +138,7 @@ class TunedOps:
         if head_norms:
             kernels.norm_heads(qkv, 0, shape.num_heads, head_norms[0], shape.norm_eps)
             kernels.norm_heads(qkv, shape.num_heads, shape.num_kv_heads, head_norms[1], shape.norm_eps)
-        kernels.rotate_and_store(qkv, shape.num_heads, self._rotation, layout.positions, layout.slots, keys, values)
+        kernels.rotate_and_store(qkv, shape.num_heads, self._rotation, layout.positions, layout.places, keys, values)
         out = np.empty((len(qkv), shape.num_heads * shape.head_dim), np.float32)
         table = layout.batch.block_table
         kernels.attend(qkv, shape.attention_scale, keys, values, table, layout.tiles, out, self._threads)

@@ -48,7 +48,7 @@ def rotate_and_store(
     k_gain: tl.tensor,
     rotation: tl.tensor,
     positions: tl.tensor,
-    slots: tl.tensor,
+    places: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -68,7 +68,7 @@ def rotate_and_store(
     source, q_columns = qkv + token * QKV_STRIDE, (kv_head * GROUP + members) * DIM + dims
     k_columns = (KV_HEADS * GROUP + kv_head) * DIM + dims
 
-    position, slot = tl.load(positions + token).to(tl.int64), tl.load(slots + token).to(tl.int64)
+    position, place = tl.load(positions + token).to(tl.int64), tl.load(places + token).to(tl.int64)
     q = tl.load(source + q_columns, in_group, 0.0).to(tl.float32)
     k = tl.load(source + k_columns, in_head, 0.0).to(tl.float32)
     v = tl.load(source + k_columns + KV_HEADS * DIM, in_head, 0.0)
@@ -80,7 +80,7 @@ def rotate_and_store(
     tl.store(
         queries + token * (KV_HEADS * GROUP * DIM) + q_columns, _rotate(q, turn, PADDED_GROUP, PADDED_DIM), in_group
     )
-    cells = ((slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE) * DIM + dims
+    cells = ((place // PAGE * KV_HEADS + kv_head) * PAGE + place % PAGE) * DIM + dims
     tl.store(keys + cells, _rotate(k, turn, 1, PADDED_DIM), in_head)
     tl.store(values + cells, v, in_head)
 

@@ -27,7 +27,7 @@ class Layout(Generic[Words]):
 
     token_ids: Words
     positions: Words
-    slots: Words
+    places: Words
     wanted: Words  # The tokens that get logits.
     pieces: Words  # The decodes' work list, in fours: token, blocks, first page, end position.
     piece_ranges: Words  # For each decode, its first piece and one past its last.
@@ -63,12 +63,12 @@ class Bucket:
         """Writes every word, so that nothing is left of an earlier step. The block table comes last."""
         words[: self.table_start] = 0
         layout, num_decodes = self.view(words), batch.split().num_decodes
-        positions, slots = batch.addresses()
+        positions, places = batch.addresses()
         pieces, piece_ranges = _pieces(batch, num_decodes, self.tiling.num_pieces)
         arrays = [
             (layout.token_ids, batch.token_ids),
             (layout.positions, positions),
-            (layout.slots, slots),
+            (layout.places, places),
             (layout.wanted, batch.wants_logits.nonzero()[0]),
             (layout.pieces, pieces),
             (layout.piece_ranges, piece_ranges),

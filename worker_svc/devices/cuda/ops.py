@@ -1,5 +1,6 @@
 """The decoder's operations on cuBLAS and the Triton kernels. None reads a value on the host, so all can be captured."""
 
+from collections.abc import Iterable
 from math import e, log2
 from typing import NamedTuple
 
@@ -62,14 +63,15 @@ class CudaOps:
         self.fed_tokens = torch.zeros(num_rows, dtype=torch.int32, device=card.device)
         self.logits_buffer = torch.zeros(num_rows, vocab_size, dtype=torch.float32, device=card.device)
 
-    def matrix(self, weights: list[Tensor], bias: Tensor | None) -> Matrix:
+    def matrix(self, weights: Iterable[Tensor], bias: Tensor | None) -> Matrix:
+        weights = [weight.to(self._device, self._dtype) for weight in weights]
         outputs = sum(map(len, weights))
         padding = -outputs % OUTPUT_MULTIPLE
         weight = torch.cat([*weights, weights[0].new_zeros(padding, weights[0].shape[1])])
-        return Matrix(weight, None if bias is None else F.pad(bias, (0, padding)), outputs)
+        return Matrix(weight, None if bias is None else F.pad(self.vector(bias), (0, padding)), outputs)
 
     def vector(self, weight: Tensor) -> Tensor:
-        return weight.data
+        return weight.data.to(self._device, self._dtype)
 
     def allocate_cache(self, num_blocks: int) -> None:
         shape = self._shape
@@ -116,7 +118,7 @@ class CudaOps:
             *head_norms or (None, None),
             self._rotation,
             layout.positions,
-            layout.slots,
+            layout.places,
             queries,
             *cache,
             shape.norm_eps,
