@@ -61,7 +61,7 @@ def serve(settings: WorkerSettings) -> None:
     checkpoint = open_checkpoint(settings)
     model = describe(checkpoint, settings.served_model_name or settings.model)
     device = open_device(settings, checkpoint)
-    sampler = Sampler(model)
+    sampler = Sampler(model, fused=device.limits.device == "cuda")
     log.info("warming_up", note="the first start on a machine compiles kernels")
     hello = AnnounceRequest(
         worker_id=f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}",

@@ -46,7 +46,7 @@ class Runner:
         batch, scored = _lay_out(plan, slots)
         logits = self._forward(batch, scored)
         sampled = [slot for slot, samples in zip(slots, plan.samples, strict=True) if samples]
-        if self._queuing and not any(slot.needs_host for slot in sampled):
+        if self._queuing and not any(self._sampler.needs_host(slot) for slot in sampled):
             drawn = self._sampler.choose(logits, sampled)[:2] if sampled else ()
             if drawn:
                 self._queuing.feed(drawn[0])

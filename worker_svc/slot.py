@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from llguidance import LLMatcher
+from torch import Tensor
 
 from steeple.v1.inference_pb2 import Logprobs
 from steeple.v1.worker_pb2 import Admission, Sampling
@@ -17,10 +18,13 @@ class Slot:
     blocks: list[int]
     num_shared_blocks: int
     sampling: Sampling
-    # Whether anything changes its logits, so that a plain request skips those checks.
-    has_rules: bool
-    # Whether sampling reads its earlier tokens, or reports more than the new one.
+    # Whether a bias, a penalty or min_tokens changes its logits, so that a plain request skips those checks.
+    shifts_logits: bool
+    is_penalized: bool = False
+    # Whether the host must see each of its tokens before the next: for a grammar, or for logprobs.
     reads_back: bool = False
+    # What the fused draw keeps on the GPU for its bias and penalties.
+    tally: Tensor | None = None
     matcher: LLMatcher | None = None
     # Output tokens that the matcher has seen.
     num_matched: int = 0
@@ -38,8 +42,9 @@ class Slot:
             list(admission.shared_blocks),
             len(admission.shared_blocks),
             params,
-            has_rules=bool(penalized or params.logit_bias or params.min_tokens or params.grammar),
-            reads_back=bool(penalized or params.grammar or params.HasField("logprobs")),
+            shifts_logits=bool(penalized or params.logit_bias or params.min_tokens),
+            is_penalized=bool(penalized),
+            reads_back=bool(params.grammar or params.HasField("logprobs")),
         )
 
     @property
@@ -49,8 +54,3 @@ class Slot:
     @property
     def wants_prompt_logprobs(self) -> bool:
         return self.sampling.HasField("prompt_logprobs") and not self.num_generated
-
-    @property
-    def needs_host(self) -> bool:
-        """Whether a step that samples for it must wait for the device."""
-        return self.reads_back or self.wants_prompt_logprobs

@@ -62,8 +62,8 @@ def plans(**options):
     ]
 
 
-def launch_all(device, steps):
-    runner = Runner(device, Sampler(tiny_model()))
+def launch_all(device, steps, fused=False):
+    runner = Runner(device, Sampler(tiny_model(), fused))
     outcomes = [runner.launch(plan) for plan in steps]
     responses = [outcome if isinstance(outcome, ExecuteResponse) else outcome.result() for outcome in outcomes]
     assert all(response.seconds > 0 for response, plan in zip(responses, steps, strict=True) if plan.slots)
@@ -112,12 +112,22 @@ def test_a_launch_reads_neither_its_own_step_nor_the_one_before(cpu):
 def test_the_cuda_device_feeds_itself_and_scores_prompts(tiny, cpu):
     pytest.importorskip("triton")
     steps = plans(prompt_logprobs=0)
-    _, found = launch_all(cuda(tiny, dtype="float16", max_microbatch_tokens=2), steps)
+    _, found = launch_all(cuda(tiny, dtype="float16", max_microbatch_tokens=2), steps, fused=True)
     _, expected = launch_all(cpu, steps)
     assert [tokens for tokens, _ in found] == [tokens for tokens, _ in expected]
     scores = [[entry.chosen.logprob for entry in results[0][1][0].prompt_logprobs] for results in (found, expected)]
     assert len(scores[0]) == 2
     torch.testing.assert_close(*scores, atol=0.03, rtol=0)
+
+
+@pytest.mark.triton
+def test_with_the_fused_draw_no_step_waits_for_a_penalty(tiny, cpu):
+    pytest.importorskip("triton")
+    steps = plans(logit_bias={7: 50, 8: 40}, frequency_penalty=30, repetition_penalty=1.5)
+    device = cuda(tiny, dtype="float16") if torch.cuda.is_available() else QueuingCpu(cpu)
+    outcomes, found = launch_all(device, steps, fused=True)
+    assert found == launch_all(cpu, steps)[1]
+    assert [step for step, outcome in enumerate(outcomes) if isinstance(outcome, ExecuteResponse)] == [6]
 
 
 def test_the_service_launches_ahead_and_answers_a_lone_plan(stack):

@@ -19,7 +19,7 @@ def draw(logits: Tensor, params: Sequence[Sampling], positions: Sequence[int]) -
         index = _to(logits, rows, torch.int64)
         weights = filtered_weights(logits[index], [params[row] for row in rows])
         # The largest of weight / Exp(1) is a draw in proportion to the weights, and small errors rarely change it.
-        noise = _exponential_noise([(params[row].seed, positions[row]) for row in rows], weights)
+        noise = _exponential_noise([noise_keys(params[row].seed, positions[row]) for row in rows], weights)
         tokens[index] = _argmax(weights.div_(noise))
     return tokens
 
@@ -41,9 +41,12 @@ def filtered_weights(logits: Tensor, params: Sequence[Sampling]) -> Tensor:
     return weights.mul_(weights >= cut)
 
 
+def noise_keys(seed: int, position: int) -> tuple[int, int]:
+    return struct.unpack("<ii", hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest())
+
+
 def _exponential_noise(keys: list[tuple[int, int]], like: Tensor) -> Tensor:
-    digests = (hashlib.blake2b(struct.pack("<QQ", *key), digest_size=8).digest() for key in keys)
-    first, second = _to(like, [struct.unpack("<ii", digest) for digest in digests], torch.int32).split(1, dim=1)
+    first, second = _to(like, keys, torch.int32).split(1, dim=1)
     bits = torch.arange(like.shape[1], dtype=torch.int32, device=like.device) * 0x1E3779B1 + first
     for key, multiplier in ((second, 0x7FEB352D), (first, 0x2C1B3C6D)):
         bits ^= ((bits >> 16) & 0xFFFF) ^ key

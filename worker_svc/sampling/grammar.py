@@ -24,7 +24,7 @@ class Grammars:
         """Bars the tokens that a row's grammar forbids. Returns the errors, by row."""
         errors, barred = {}, {}
         for row, slot in enumerate(slots):
-            if not (slot.has_rules and slot.sampling.grammar):
+            if not (slot.reads_back and slot.sampling.grammar):
                 continue
             matcher = slot.matcher = slot.matcher or self._compiled(slot.sampling.grammar).deep_copy()
             matcher.consume_tokens(slot.tokens[slot.prompt_len + slot.num_matched :])

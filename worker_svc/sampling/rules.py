@@ -34,7 +34,7 @@ class _Cells:
 def apply_rules(logits: Tensor, slots: Sequence[Slot]) -> None:
     scaled, shifted = _Cells(), _Cells()
     for row, slot in enumerate(slots):
-        if not slot.has_rules:
+        if not slot.shifts_logits:
             continue
         params = slot.sampling
         if params.repetition_penalty != 1:

@@ -18,9 +18,25 @@ from worker_svc.slot import Slot
 LOGPROB_FLOOR = -9999.0
 
 
+def plain_draw(logits: Tensor, slots: Sequence[Slot]) -> tuple[Tensor, Tensor]:
+    """The tokens, and their logits as a column. Overwrites the logits."""
+    apply_rules(logits, slots)
+    drawn = draw(logits, [slot.sampling for slot in slots], [slot.num_generated for slot in slots])
+    return drawn, logits.gather(1, drawn[:, None])
+
+
 class Sampler:
-    def __init__(self, model: Model) -> None:
-        self._grammars = Grammars(model)
+    def __init__(self, model: Model, fused: bool = False) -> None:
+        """`fused` draws with the CUDA kernel."""
+        self._grammars, self._fused, self._draw = Grammars(model), fused, plain_draw
+        if fused:
+            from worker_svc.devices.cuda.fused_draw import fused_draw
+
+            self._draw = fused_draw
+
+    def needs_host(self, slot: Slot) -> bool:
+        """Whether a step that samples for it must wait for the device."""
+        return slot.reads_back or slot.wants_prompt_logprobs or (slot.is_penalized and not self._fused)
 
     def sample(self, logits: Tensor, slots: Sequence[Slot]) -> tuple[list[int], dict[int, TokenDetail]]:
         """One token for each row, and details by row. Overwrites the logits."""
@@ -37,12 +53,8 @@ class Sampler:
 
     def choose(self, logits: Tensor, slots: Sequence[Slot]) -> tuple[Tensor, Tensor, dict[int, str]]:
         """The tokens, their logits as a column, and the grammars' errors by row. Never waits for the device."""
-        errors: dict[int, str] = {}
-        if any(slot.has_rules for slot in slots):
-            apply_rules(logits, slots)
-            errors = self._grammars.mask(logits, slots)
-        drawn = draw(logits, [slot.sampling for slot in slots], [slot.num_generated for slot in slots])
-        return drawn, logits.gather(1, drawn[:, None]), errors
+        errors = self._grammars.mask(logits, slots)
+        return *self._draw(logits, slots), errors
 
 
 def failures(drawn_logits: list[list[float]], errors: dict[int, str]) -> dict[int, TokenDetail]:

@@ -10,19 +10,21 @@ from torch import Tensor
 from steeple.common.blocks import BLOCK_SIZE
 from steeple.common.settings import StartupError
 from steeple.v1.scheduler_pb2 import TimedStep, WorkerLimits
-from steeple.v1.worker_pb2 import Sampling
+from steeple.v1.worker_pb2 import Admission, Sampling
 from worker_svc.batch import Batch
 from worker_svc.checkpoint import Checkpoint
 from worker_svc.decoder import Decoder, Shape
 from worker_svc.devices.cuda.card import Card
+from worker_svc.devices.cuda.fused_draw import fused_draw
 from worker_svc.devices.cuda.layout import Layout
 from worker_svc.devices.cuda.memory import does_not_fit, gibibytes, pool_size, room, weight_bytes
 from worker_svc.devices.cuda.ops import CudaOps
 from worker_svc.devices.timing import time_steps
 from worker_svc.loading import load_model
 from worker_svc.pending import Pending
-from worker_svc.sampling.draw import draw
+from worker_svc.sampling.sampler import logprobs
 from worker_svc.settings import WorkerSettings
+from worker_svc.slot import Slot
 
 log = structlog.get_logger()
 
@@ -86,9 +88,12 @@ class CudaDevice:
         card.release_unused()
         trial = self._prepare(self.ops.inputs.layouts[-1:])
         logits = self.ops.logits_buffer[: limits.max_num_seqs].clone()
-        draw(logits, [Sampling(temperature=1, top_p=0.5)] * len(logits), [0] * len(logits))
+        penalized = Admission(token_ids=[0], prompt_len=1, sampling=Sampling(top_p=1, repetition_penalty=2))
+        slots = [Slot.admit(penalized) for _ in logits]
+        fused_draw(logits, slots)
+        logprobs(logits.clone(), [0] * len(logits), [1] * len(logits))
         memory = card.memory()
-        del trial, logits
+        del trial, logits, slots
         card.release_unused()
         limits.num_blocks = pool_size(self._settings, limits.max_model_len, limits.max_num_seqs, block_bytes, memory)
         self.ops.allocate_cache(limits.num_blocks)
