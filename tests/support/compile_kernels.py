@@ -5,6 +5,7 @@ It is a process of its own because Triton chooses between compiling and interpre
 """
 
 import json
+import re
 import sys
 from types import SimpleNamespace
 
@@ -13,9 +14,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from steeple.v1.scheduler_pb2 import WorkerLimits
+from steeple.v1.worker_pb2 import Admission
 from tests.support.card import HostCard
+from tests.support.engine import GREEDY
+from tests.support.quantized import random_quantized
 from worker_svc.decoder import Shape
+from worker_svc.devices.cuda.fused_draw import fused_draw
 from worker_svc.devices.cuda.ops import CudaOps
+from worker_svc.slot import Slot
 
 
 def compile_all(capability, dtype, heads, kv_heads, dim):
@@ -41,10 +47,27 @@ def compile_all(capability, dtype, heads, kv_heads, dim):
             x = ops.attention(0, qkv, head_norms, layout)
         ops.add_norm(ops.add_norm(None, x, 1.0, gain)[0], x, 0.5, gain)
         ops.gate(x)
+    for name, tokens in (("q4_k", 1), ("q8_0", 64)):
+        matrix = ops.matrix([random_quantized(name, 64, 1024)], None)
+        for count in (tokens, 300):
+            ops.linear(torch.zeros(count, 1024, dtype=dtype), matrix)
+    for rows in (1, 2, 16):
+        fused_draw(torch.zeros(rows, 49159), [Slot.admit(Admission(sampling=GREEDY))] * rows)
     triton.JITFunction.run = run
     return list(kernels.values())
 
 
+def describe(kernel):
+    # Shared memory for several pages of keys or values at once is what lets the next load overlap this product.
+    buffers = re.findall(r"local_alloc.*memdesc<(\d+)x64x\d+x", kernel.asm["ttgir"])
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "tensor_cores": "mma" in kernel.asm["ptx"],
+        "page_buffers": min(map(int, buffers), default=0),
+    }
+
+
 if __name__ == "__main__":
     for case in json.loads(sys.argv[1]):
-        print(json.dumps([[k.name, k.metadata.shared, "mma" in k.asm["ptx"]] for k in compile_all(*case)]))
+        print(json.dumps([describe(kernel) for kernel in compile_all(*case)]))

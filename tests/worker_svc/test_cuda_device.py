@@ -14,8 +14,10 @@ from tests.support.checkpoints import ids, reference_logits, write_checkpoint
 from tests.support.engine import Engine, load
 from worker_svc.batch import Batch
 from worker_svc.checkpoint import open_checkpoint
-from worker_svc.devices.cuda.layout import Tiling, buckets
+from worker_svc.devices.cuda.layout import buckets
 from worker_svc.devices.cuda.memory import CONTEXT_BYTES, GRAPHS_BYTES, Memory, pool_size, weight_bytes
+from worker_svc.devices.cuda.pieces import Tiling
+from worker_svc.devices.timing import lone_row
 from worker_svc.loading import load_model
 from worker_svc.settings import WorkerSettings
 
@@ -78,17 +80,32 @@ def test_any_batch_fits_its_bucket_and_leaves_only_zeros_as_padding():
         bucket.fill(used, batch)
         layout = bucket.view(used)
         assert np.array_equal(clean, used) and not layout.places[total:].any() and not layout.token_ids[total:].any()
-        assert all(
-            getattr(layout, field.name).ctypes.data % 16 == 0 for field in fields(layout) if field.name != "tiles"
-        )
+        arrays = [getattr(layout, field.name) for field in fields(layout)]
+        assert all(array.ctypes.data % 16 == 0 for array in arrays if array.size)
 
-        # The work lists cover each decode's context and each prefill token exactly once.
-        decodes, covered = batch.split().num_decodes, np.zeros(len(layout.token_ids), int)
-        for token, _, first_page, end in layout.pieces.reshape(-1, 4):
-            covered[token] += end - first_page * 64
-        for token, _, first, end in layout.tiles.reshape(-1, 4):
-            covered[token : token + end - first] += 1
-        assert covered.tolist() == [*lengths[:decodes], *[1] * (total - decodes), *[0] * (len(covered) - total)]
+        # The pieces cover each token's context exactly once, and each partial result is written and merged once.
+        seen, written, merged = np.zeros(len(layout.token_ids), int), {}, {}
+        pieces = np.concatenate([layout.decode_pieces, layout.prefill_pieces]).reshape(-1, 8).tolist()
+        for token, _, first, end, first_page, end_page, partial, _ in pieces:
+            for rank, position in enumerate(range(first, end)):
+                assert first_page * 64 <= position
+                seen[token + rank] += min(end_page * 64, position + 1) - first_page * 64
+                if partial:
+                    assert partial + rank not in written
+                    written[partial + rank] = token + rank
+        for token, first, stride, count in layout.merges.reshape(-1, 4)[: layout.num_merges[0]].tolist():
+            merged |= dict.fromkeys(range(first, first + count * stride, stride), token)
+        assert seen[:total].tolist() == (batch.addresses()[0] + 1).tolist() and not seen[total:].any()
+        assert merged == written and max(written, default=0) <= 7 + 7 * 42
+
+
+def test_a_small_chunk_late_in_a_long_prompt_is_spread_over_the_card():
+    bucket = next(bucket for bucket in buckets(2048, 256, Tiling(66, 32, 8)) if bucket.has_prefills)
+    batch = lone_row([1] * 8, start=128_000)
+    words = np.zeros(bucket.table_start + batch.block_table.size, np.int32)
+    bucket.fill(words, batch)
+    pieces = bucket.view(words).prefill_pieces.reshape(-1, 8)
+    assert set((pieces[:, 5] - pieces[:, 4])[:64].tolist()) == {31, 32}
 
 
 def test_padding_is_at_most_an_eighth_of_a_wide_step():

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -14,14 +15,18 @@ pytest.importorskip("triton")
 from steeple.common.blocks import BLOCK_SIZE, blocks_for
 from steeple.v1.scheduler_pb2 import WorkerLimits
 from tests.support.card import any_card, teach_interpreter_bfloat16
+from tests.support.quantized import random_quantized
 from tests.support.stack import ROOT
 from worker_svc.batch import Batch
 from worker_svc.decoder import Shape
+from worker_svc.devices.cuda import matrices
 from worker_svc.devices.cuda import ops as cuda_ops
 from worker_svc.devices.torch_ops import TorchOps
 
 pytestmark = pytest.mark.triton
 TOLERANCE = {torch.float16: 4e-3, torch.bfloat16: 3e-2}
+VARIANTS = {"add_norm": 2, "attend": 2, "draw": 1, "gate": 1, "merge": 1, "rotate_and_store": 2}
+VARIANTS |= {"multiply": 2, "add_shares": 1, "unpack": 2}
 
 
 @pytest.fixture(autouse=True)
@@ -101,8 +106,17 @@ def test_decodes_and_prefills_of_different_lengths_in_one_pass(dtype, heads, kv_
 def test_a_decode_batch_is_split_over_its_contexts(lengths, monkeypatch):
     monkeypatch.setattr(cuda_ops, "MERGED_AT_ONCE", 2)
     layout = check_attention([(1, length) for length in lengths], torch.float16, 4, 2, 16)
-    first, end = layout.piece_ranges.view(-1, 2)[np.argmax(lengths)].tolist()
-    assert not len(layout.tiles) and (end - first > 2 or max(lengths) < 400)
+    most = layout.merges.view(-1, 4)[:, 3].max()
+    assert not len(layout.prefill_pieces) and (most > 2 or max(lengths) < 400)
+
+
+@pytest.mark.parametrize("rows", [[(8, 500)], [(1, 300), (40, 470), (3, 3)], [(30, 270)]], ids=str)
+def test_a_prefill_is_split_over_its_context(rows, monkeypatch):
+    monkeypatch.setattr(cuda_ops, "MIN_PREFILL_PAGES", 1)
+    monkeypatch.setattr(cuda_ops, "MERGING_PROGRAMS", 3)
+    monkeypatch.setattr(cuda_ops, "PROGRAMS_PER_PROCESSOR", 8)
+    layout = check_attention(rows, torch.float16, 8, 2, 16)
+    assert layout.num_merges.item() >= max(count for count, _ in rows)
 
 
 def test_blocks_past_two_billion_elements_are_addressed():
@@ -123,14 +137,40 @@ def test_norm_and_gate_take_odd_widths_and_padded_rows(dtype):
     assert_close(ops.gate(there(ops, x)[:, :2214]), reference.gate(x[:, :2214].float()), dtype)
 
 
+@pytest.mark.parametrize("name", ["q4_0", "q4_k", "q6_k", "q8_0", "gptq", "per_channel"])
+def test_packed_weights_multiply_and_embed_like_their_floats(name, monkeypatch):
+    monkeypatch.setattr(matrices, "MAX_PACKED_TOKENS", 20)
+    dtype = torch.bfloat16 if name == "q4_0" else torch.float16
+    (ops, _), weight = both_ops(dtype), random_quantized(name, 70, 1152)
+    matrix, floats = ops.matrix([weight], None), weight.floats()
+    for tokens in (1, 18, 21):
+        x = torch.randn(tokens, 1152).to(dtype)
+        assert_close(ops.linear(there(ops, x), matrix), x.float() @ floats.T, dtype)
+    wanted = torch.tensor([69, 0, 69], dtype=torch.int32)
+    assert_close(matrix.segments[0].rows(there(ops, wanted), dtype) * 30, floats[wanted] * 30, dtype)
+    assert matrix.segments[0]._arrays[0].nbytes == 70 * 1280 * (4 if weight.bits == 4 else 8) // 8
+
+
+def test_a_matrix_may_mix_formats():
+    ops, _ = both_ops(torch.float16)
+    parts = [random_quantized("q4_k", 64, 256), random_quantized("q4_k", 5, 256), random_quantized("q6_k", 9, 256)]
+    plain, bias, x = torch.randn(6, 256) / 16, torch.randn(84), torch.randn(3, 256).half()
+    matrix = ops.matrix(iter([*parts, plain]), bias)
+    expected = x.float() @ torch.cat([*(part.floats() for part in parts), plain]).T + bias
+    assert_close(ops.linear(there(ops, x), matrix), expected, torch.float16)
+    assert len(matrix.segments) == 3
+
+
 def test_every_kernel_compiles_once_for_all_buckets_and_fits_in_shared_memory():
     # Capability 8.6 has the least shared memory.
-    cases = [[90, "bfloat16", 32, 8, 128], [86, "float16", 6, 2, 96]]
+    cases = [[90, "bfloat16", 32, 8, 128], [80, "bfloat16", 32, 8, 128], [86, "float16", 6, 2, 96]]
     command = [sys.executable, "-m", "tests.support.compile_kernels", json.dumps(cases)]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     for (capability, *_), line in zip(cases, done.stdout.splitlines(), strict=True):
-        names, shared, tensor_cores = zip(*sorted(json.loads(line)), strict=True)
-        assert names == ("add_norm", "add_norm", "decode", "gate", "merge", "prefill", *["rotate_and_store"] * 2)
-        assert max(shared) <= (227 if capability == 90 else 99) << 10
-        assert tensor_cores == tuple(name in ("decode", "prefill") for name in names)
+        kernels = json.loads(line)
+        assert Counter(kernel["name"] for kernel in kernels) == VARIANTS
+        for kernel in kernels:
+            assert kernel["shared"] <= {90: 227, 80: 163, 86: 99}[capability] << 10
+            assert kernel["tensor_cores"] == (kernel["name"] in ("attend", "multiply"))
+            assert kernel["name"] != "attend" or kernel["page_buffers"] == 2

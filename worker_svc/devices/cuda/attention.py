@@ -1,17 +1,19 @@
 """Paged attention in Triton. A layer's keys and values are each [blocks, KV heads, 64, head_dim].
 
-A program takes one entry of a work list (see layout.py) and one KV head, whose keys it reads once for the whole group
-of query heads. An entry of zeros is padding. Results overwrite the queries, and `scale` includes log2(e).
+Programs take their work from the lists that pieces.py describes, where an entry of zeros is padding.
 """
 
 import triton
 import triton.language as tl
 
 from worker_svc.devices.cuda.elementwise import PAGE
+from worker_svc.devices.cuda.pieces import MERGE_WORDS, PIECE_WORDS
+
+PIECE, MERGE = tl.constexpr(PIECE_WORDS), tl.constexpr(MERGE_WORDS)
 
 
 @triton.jit
-def decode(
+def attend(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -21,102 +23,80 @@ def decode(
     log_weights: tl.tensor,
     scale: float,
     HEIGHT: tl.constexpr,
+    PREFILL: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> None:
-    """Attends over one piece of one token's context, for `merge` to finish. Grid: pieces, KV heads."""
-    piece, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    entry = pieces + piece * 4
+    """One piece and one KV head, whose keys are read once for its group of query heads. Grid: pieces x KV heads.
+
+    A tile has up to HEIGHT // GROUP tokens. Its result overwrites its queries. `scale` includes log2(e).
+    """
+    entry, kv_head = pieces + tl.program_id(0) // KV_HEADS * PIECE, tl.program_id(0) % KV_HEADS
     token, blocks = tl.load(entry).to(tl.int64), table + tl.load(entry + 1)
-    first_page, end = tl.load(entry + 2), tl.load(entry + 3)
+    first, end = tl.load(entry + 2), tl.load(entry + 3)
+    first_page, end_page, partial = tl.load(entry + 4), tl.load(entry + 5), tl.load(entry + 6).to(tl.int64)
     if end == 0:
         return
-    members, dims = tl.arange(0, HEIGHT), tl.arange(0, PADDED_DIM)[None, :]
-    heads, inside = kv_head * GROUP + members, (members < GROUP)[:, None] & (dims < DIM)
-    q = tl.load(queries + (token * (KV_HEADS * GROUP) + heads[:, None]) * DIM + dims, inside, 0.0)
+    rows, dims = tl.arange(0, HEIGHT), tl.arange(0, PADDED_DIM)[None, :]
+    positions, heads = first + rows // GROUP, (rows // GROUP * KV_HEADS + kv_head) * GROUP + rows % GROUP
+    inside, cells = (positions < end)[:, None] & (dims < DIM), heads[:, None] * DIM + dims
+    own_queries = queries + token * (KV_HEADS * GROUP * DIM) + cells
+    q = tl.load(own_queries, inside, 0.0)
 
     best, weight, total = _nothing_seen(HEIGHT, PADDED_DIM)
-    for page in range(first_page, tl.cdiv(end, PAGE)):
+    # Every query sees all of the pages before the tile's own. A decode waits for memory, so masks cost it nothing.
+    masked_from = first_page
+    if PREFILL:
+        masked_from = tl.minimum(first // PAGE, end_page)
+        for page in range(first_page, masked_from):
+            k, v = _load_page(keys, values, tl.load(blocks + page), kv_head, PAGE, KV_HEADS, DIM, PADDED_DIM)
+            best, weight, total = _absorb(best, weight, total, tl.dot(q, tl.trans(k)) * scale, v)
+    for page in range(masked_from, end_page):
         k, v = _load_page(keys, values, tl.load(blocks + page), kv_head, end - page * PAGE, KV_HEADS, DIM, PADDED_DIM)
-        visible = page * PAGE + tl.arange(0, PAGE)[None, :] < end
+        visible = page * PAGE + tl.arange(0, PAGE)[None, :] <= positions[:, None]
         scores = tl.where(visible, tl.dot(q, tl.trans(k)) * scale, -float("inf"))
         best, weight, total = _absorb(best, weight, total, scores, v)
 
-    rows = piece * (KV_HEADS * GROUP) + heads
-    tl.store(partials + rows[:, None] * DIM + dims, total / weight[:, None], inside)
-    tl.store(log_weights + rows, best + tl.log2(weight), members < GROUP)
+    result = total / weight[:, None]
+    if partial == 0:
+        tl.store(own_queries, result, inside)
+    else:
+        tl.store(partials + partial * (KV_HEADS * GROUP * DIM) + cells, result, inside)
+        tl.store(log_weights + partial * (KV_HEADS * GROUP) + heads, best + tl.log2(weight), positions < end)
 
 
 @triton.jit
 def merge(
     partials: tl.tensor,
     log_weights: tl.tensor,
-    piece_ranges: tl.tensor,
+    merges: tl.tensor,
+    num_merges: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
-    """Averages a decode's pieces by their softmax weights. Grid: decodes, heads."""
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    first, end = tl.load(piece_ranges + token * 2), tl.load(piece_ranges + token * 2 + 1)
-    if end == 0:
-        return
-    dims = tl.arange(0, PADDED_DIM)[None, :]
-    best, weight, total = _nothing_seen(1, PADDED_DIM)
-    for start in range(first, end, AT_ONCE):
-        pieces = start + tl.arange(0, AT_ONCE)
-        rows = pieces.to(tl.int64) * HEADS + head
-        logs = tl.load(log_weights + rows, pieces < end, -float("inf"))
-        parts = tl.load(partials + rows[:, None] * DIM + dims, (pieces < end)[:, None] & (dims < DIM), 0.0)
-        new_best = tl.maximum(best, tl.max(logs))
-        fade, shares = tl.exp2(best - new_best), tl.exp2(logs - new_best)
-        weight = weight * fade + tl.sum(shares)
-        total = total * fade[:, None] + tl.sum(parts * shares[:, None], 0)[None, :]
-        best = new_best
-    tl.store(out + (token * HEADS + head) * DIM + dims, total / weight[:, None], dims < DIM)
-
-
-@triton.jit
-def prefill(
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    table: tl.tensor,
-    tiles: tl.tensor,
-    scale: float,
-    HEIGHT: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-) -> None:
-    """Attends causally for up to HEIGHT // GROUP consecutive tokens of one request. Grid: tiles x KV heads."""
-    entry, kv_head = tiles + tl.program_id(0) // KV_HEADS * 4, tl.program_id(0) % KV_HEADS
-    token, blocks = tl.load(entry).to(tl.int64), table + tl.load(entry + 1)
-    first, end = tl.load(entry + 2), tl.load(entry + 3)
-    if end == 0:
-        return
-    rows, dims = tl.arange(0, HEIGHT)[:, None], tl.arange(0, PADDED_DIM)[None, :]
-    positions = first + rows // GROUP
-    inside = (positions < end) & (dims < DIM)
-    cells = queries + (((token + rows // GROUP) * KV_HEADS + kv_head) * GROUP + rows % GROUP) * DIM + dims
-    q = tl.load(cells, inside, 0.0)
-
-    best, weight, total = _nothing_seen(HEIGHT, PADDED_DIM)
-    # Every query sees all of the pages before the tile's own.
-    for page in range(first // PAGE):
-        k, v = _load_page(keys, values, tl.load(blocks + page), kv_head, PAGE, KV_HEADS, DIM, PADDED_DIM)
-        best, weight, total = _absorb(best, weight, total, tl.dot(q, tl.trans(k)) * scale, v)
-    for page in range(first // PAGE, tl.cdiv(end, PAGE)):
-        k, v = _load_page(keys, values, tl.load(blocks + page), kv_head, end - page * PAGE, KV_HEADS, DIM, PADDED_DIM)
-        visible = page * PAGE + tl.arange(0, PAGE)[None, :] <= positions
-        scores = tl.where(visible, tl.dot(q, tl.trans(k)) * scale, -float("inf"))
-        best, weight, total = _absorb(best, weight, total, scores, v)
-    tl.store(cells, total / weight[:, None], inside)
+    """Averages each token's partial results by their softmax weights. Grid: any number, heads."""
+    head, dims = tl.program_id(1), tl.arange(0, PADDED_DIM)[None, :]
+    for index in range(tl.program_id(0), tl.load(num_merges), tl.num_programs(0)):
+        entry = merges + index * MERGE
+        token, first = tl.load(entry).to(tl.int64), tl.load(entry + 1).to(tl.int64)
+        stride, count = tl.load(entry + 2), tl.load(entry + 3)
+        best, weight, total = _nothing_seen(1, PADDED_DIM)
+        for start in range(0, count, AT_ONCE):
+            ranks = start + tl.arange(0, AT_ONCE)
+            rows = (first + ranks * stride) * HEADS + head
+            logs = tl.load(log_weights + rows, ranks < count, -float("inf"))
+            parts = tl.load(partials + rows[:, None] * DIM + dims, (ranks < count)[:, None] & (dims < DIM), 0.0)
+            new_best = tl.maximum(best, tl.max(logs))
+            fade, shares = tl.exp2(best - new_best), tl.exp2(logs - new_best)
+            weight = weight * fade + tl.sum(shares)
+            total = total * fade[:, None] + tl.sum(parts * shares[:, None], 0)[None, :]
+            best = new_best
+        tl.store(out + (token * HEADS + head) * DIM + dims, total / weight[:, None], dims < DIM)
 
 
 @triton.jit
@@ -130,10 +110,10 @@ def _load_page(
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Unwritten slots read as zero, since they may hold NaN, which a weight of zero would not remove."""
-    slots, dims = tl.arange(0, PAGE)[:, None], tl.arange(0, PADDED_DIM)[None, :]
-    page, cells = (block.to(tl.int64) * KV_HEADS + kv_head) * (PAGE * DIM), slots * DIM + dims
-    written = (slots < num_written) & (dims < DIM)
+    """Unwritten places read as zero, since they may hold NaN, which a weight of zero would not remove."""
+    places, dims = tl.arange(0, PAGE)[:, None], tl.arange(0, PADDED_DIM)[None, :]
+    page, cells = (block.to(tl.int64) * KV_HEADS + kv_head) * (PAGE * DIM), places * DIM + dims
+    written = (places < num_written) & (dims < DIM)
     return tl.load(keys + page + cells, written, 0.0), tl.load(values + page + cells, written, 0.0)
 
 

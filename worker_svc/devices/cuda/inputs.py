@@ -7,7 +7,8 @@ from steeple.common.blocks import blocks_for
 from steeple.v1.scheduler_pb2 import WorkerLimits
 from worker_svc.batch import Batch
 from worker_svc.devices.cuda.card import Card
-from worker_svc.devices.cuda.layout import Layout, Tiling, buckets
+from worker_svc.devices.cuda.layout import Layout, buckets
+from worker_svc.devices.cuda.pieces import Tiling
 
 
 class Inputs:
@@ -25,7 +26,7 @@ class Inputs:
         """One copy, queued behind the pass that still reads the previous batch."""
         has_prefills = batch.split().num_prefills > 0
         for bucket, layout in zip(self._buckets, self.layouts, strict=True):
-            if bucket.num_tokens >= batch.num_tokens and bucket.has_prefills >= has_prefills:
+            if bucket.num_tokens >= batch.num_tokens and (bucket.has_prefills or not has_prefills):
                 staged = self._card.staging(bucket.table_start + batch.block_table.size)
                 bucket.fill(staged.numpy(), batch)
                 self._words[: len(staged)].copy_(staged, non_blocking=True)

@@ -6,15 +6,15 @@ Zeros are padding in every array: token 0 at position 0, written to block 0, and
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from steeple.common.blocks import BLOCK_SIZE, blocks_for
-from worker_svc.batch import Batch, Ints
+from worker_svc.batch import Batch
 from worker_svc.devices import MAX_SCORED_TOKENS
+from worker_svc.devices.cuda.pieces import MERGE_WORDS, PIECE_WORDS, Tiling, cut
 
 Words = TypeVar("Words", Tensor, NDArray[np.int32])
 # Fewer tokens than this cost no less, since such a step is all reading of weights.
@@ -23,22 +23,17 @@ MIN_PREFILL_BUCKET = 16
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Layout(Generic[Words]):
-    """Flat views of one buffer. In a work list, `blocks` is where the request's row of `table` starts."""
+    """Flat views of one buffer. pieces.py describes the work lists."""
 
     token_ids: Words
     positions: Words
     places: Words
     wanted: Words  # The tokens that get logits.
-    pieces: Words  # The decodes' work list, in fours: token, blocks, first page, end position.
-    piece_ranges: Words  # For each decode, its first piece and one past its last.
-    tiles: Words  # The prefills' work list, in fours: first token, blocks, first position, end position.
+    decode_pieces: Words
+    prefill_pieces: Words
+    merges: Words
+    num_merges: Words
     table: Words
-
-
-class Tiling(NamedTuple):
-    # Long contexts are cut so that a step has about this many pieces, which is enough to occupy the card.
-    num_pieces: int
-    tile_tokens: int
 
 
 @dataclass(frozen=True)
@@ -46,7 +41,8 @@ class Bucket:
     num_tokens: int
     has_prefills: bool
     max_num_seqs: int
-    tiling: Tiling
+    decode_tiling: Tiling
+    prefill_tiling: Tiling
 
     @cached_property
     def num_logits(self) -> int:
@@ -64,37 +60,42 @@ class Bucket:
         words[: self.table_start] = 0
         layout, num_decodes = self.view(words), batch.split().num_decodes
         positions, places = batch.addresses()
-        pieces, piece_ranges = _pieces(batch, num_decodes, self.tiling.num_pieces)
+        decodes, merges = cut(batch, 0, num_decodes, self.decode_tiling, first_partial=1)
         arrays = [
             (layout.token_ids, batch.token_ids),
             (layout.positions, positions),
             (layout.places, places),
             (layout.wanted, batch.wants_logits.nonzero()[0]),
-            (layout.pieces, pieces),
-            (layout.piece_ranges, piece_ranges),
+            (layout.decode_pieces, decodes),
             (layout.table, batch.block_table),
         ]
         if self.has_prefills:
-            arrays.append((layout.tiles, _tiles(batch, num_decodes, self.tiling.tile_tokens)))
-        for target, source in arrays:
+            first_partial = 1 + self.decode_tiling.num_partials
+            prefills = cut(batch, num_decodes, len(batch.seq_lens), self.prefill_tiling, first_partial)
+            arrays.append((layout.prefill_pieces, prefills.pieces))
+            merges = np.concatenate([merges, prefills.merges])
+        for target, source in [*arrays, (layout.merges, merges)]:
             target[: source.size] = source.ravel()
+        layout.num_merges[0] = len(merges)
 
     @cached_property
     def _spans(self) -> list[tuple[int, int | None]]:
         tokens, rows = self.num_tokens, min(self.num_tokens, self.max_num_seqs)
-        # Each row can end in one piece or tile that is not full.
-        pieces = self.tiling.num_pieces + rows
-        tiles = tokens // self.tiling.tile_tokens + rows if self.has_prefills else 0
-        sizes = [tokens, tokens, tokens, self.num_logits, 4 * pieces, 2 * rows, 4 * tiles]
+        decodes, prefills = self.decode_tiling.num_pieces + rows, 0
+        if self.has_prefills:  # Each row can end in a tile that is not full.
+            prefills = self.prefill_tiling.num_pieces + tokens // self.prefill_tiling.tile_tokens + rows
+        work_lists = [PIECE_WORDS * decodes, PIECE_WORDS * prefills, MERGE_WORDS * tokens, 1]
+        sizes = [tokens, tokens, tokens, self.num_logits, *work_lists]
         # Each starts on 16 bytes, or Triton would compile a kernel again for every other alignment.
         starts = list(accumulate((size + -size % 4 for size in sizes), initial=0))
         return [*((start, start + size) for start, size in zip(starts, sizes, strict=False)), (starts[-1], None)]
 
 
-def buckets(max_tokens: int, max_num_seqs: int, tiling: Tiling) -> list[Bucket]:
+def buckets(max_tokens: int, max_num_seqs: int, prefill_tiling: Tiling) -> list[Bucket]:
     """The first that a batch fits is the best for it."""
-    decodes = [Bucket(size, False, max_num_seqs, tiling) for size in _sizes(1, min(max_tokens, max_num_seqs))]
-    return decodes + [Bucket(size, True, max_num_seqs, tiling) for size in _sizes(MIN_PREFILL_BUCKET, max_tokens)]
+    rest = max_num_seqs, Tiling(prefill_tiling.num_pieces, tile_tokens=1), prefill_tiling
+    decodes = [Bucket(size, False, *rest) for size in _sizes(1, min(max_tokens, max_num_seqs))]
+    return decodes + [Bucket(size, True, *rest) for size in _sizes(MIN_PREFILL_BUCKET, max_tokens)]
 
 
 def _sizes(size: int, limit: int) -> list[int]:
@@ -104,33 +105,3 @@ def _sizes(size: int, limit: int) -> list[int]:
         sizes.append(size)
         size += min(size, max(32, 1 << size.bit_length() >> 4))
     return [*sizes, limit]
-
-
-def _pieces(batch: Batch, num_decodes: int, target: int) -> tuple[Ints, Ints]:
-    """Cuts by the step's total context, so that one long request among short ones is spread out too."""
-    lengths = batch.seq_lens[:num_decodes]
-    pages = max(1, blocks_for(-(-int(lengths.sum()) // target)))
-    counts = -(-lengths // (pages * BLOCK_SIZE))
-    rows, ranks = _enumerate(counts)
-    ends = np.minimum((ranks + 1) * pages * BLOCK_SIZE, lengths[rows])
-    last = counts.cumsum()
-    pieces = np.stack([rows, rows * batch.block_table.shape[1], ranks * pages, ends], axis=1)
-    return pieces, np.stack([last - counts, last], axis=1)
-
-
-def _tiles(batch: Batch, num_decodes: int, height: int) -> Ints:
-    lengths = batch.query_lens
-    rows, ranks = _enumerate(-(-lengths[num_decodes:] // height))
-    rows += num_decodes
-    firsts = (batch.seq_lens - lengths)[rows] + ranks * height
-    ends = np.minimum(firsts + height, batch.seq_lens[rows])
-    tiles = np.stack(
-        [batch.query_start[rows] + ranks * height, rows * batch.block_table.shape[1], firsts, ends], axis=1
-    )
-    return tiles[np.argsort(-ends)]  # The slowest start first, so that none is left running alone.
-
-
-def _enumerate(counts: Ints) -> tuple[Ints, Ints]:
-    """With counts[i] items in row i: each item's row, and its rank within that row."""
-    rows = np.arange(len(counts)).repeat(counts)
-    return rows, np.arange(len(rows)) - (counts.cumsum() - counts)[rows]

@@ -5,7 +5,6 @@ from math import e, log2
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
@@ -16,21 +15,26 @@ from worker_svc.decoder import Shape
 from worker_svc.devices.cuda import attention, elementwise
 from worker_svc.devices.cuda.card import Card
 from worker_svc.devices.cuda.inputs import Inputs
-from worker_svc.devices.cuda.layout import Layout, Tiling
+from worker_svc.devices.cuda.layout import Layout
+from worker_svc.devices.cuda.matrices import FloatMatrix, PackedMatrix
+from worker_svc.devices.cuda.pieces import PIECE_WORDS, Tiling
+from worker_svc.devices.segments import Format, segments
+from worker_svc.weights.matrix import Weight
 
 # tl.dot takes no side shorter than this.
 MIN_DOT = 16
-# cuBLAS needs aligned rows for its fast kernels, and a vocabulary can be of any size.
-OUTPUT_MULTIPLE = 16
 GATE_SPAN = 1024
-DECODE_PROGRAMS_PER_PROCESSOR = 4
+PROGRAMS_PER_PROCESSOR = 4
+MIN_PREFILL_PAGES = 8
+# A page's address is itself loaded, which takes two of the stages. With fewer, keys and values get only one buffer.
+ATTENTION_STAGES = 5
+MERGING_PROGRAMS = 64
 MERGED_AT_ONCE = 32
 
 
 class Matrix(NamedTuple):
-    weight: Tensor  # [outputs, inputs], filled up with rows of zeros
+    segments: list[FloatMatrix | PackedMatrix]
     bias: Tensor | None
-    outputs: int
 
 
 class CudaOps:
@@ -40,6 +44,7 @@ class CudaOps:
         self, shape: Shape, dtype: torch.dtype, card: Card, limits: WorkerLimits, max_tokens: int, vocab_size: int
     ) -> None:
         self._shape, self._dtype, self._device = shape, dtype, card.device
+        self._num_processors = card.num_processors
         self._rotation = shape.rotation.to(card.device)
         self._scale = shape.attention_scale * log2(e)
         self._group = shape.num_heads // shape.num_kv_heads
@@ -53,9 +58,13 @@ class CudaOps:
         # Wide heads get shorter tiles and less prefetching, to stay within registers and shared memory.
         wide = self._padded_dim > 128
         self._tile_height = max(64 if wide else 128, next_power_of_2(self._group))
-        self._stages = 1 if wide else 3
-        num_pieces = cdiv(DECODE_PROGRAMS_PER_PROCESSOR * card.num_processors, shape.num_kv_heads)
-        self.inputs = Inputs(card, limits, max_tokens, Tiling(num_pieces, self._tile_height // self._group))
+        self._stages = 1 if wide else ATTENTION_STAGES
+        num_pieces = cdiv(PROGRAMS_PER_PROCESSOR * card.num_processors, shape.num_kv_heads)
+        tiling = Tiling(num_pieces, self._tile_height // self._group, MIN_PREFILL_PAGES)
+        self.inputs = Inputs(card, limits, max_tokens, tiling)
+        # Partial result 0 stands for none. The decodes' come next, and then the prefills'.
+        self._log_weights = torch.empty(1 + num_pieces + tiling.num_partials, shape.num_heads, device=card.device)
+        self._partials = torch.empty(*self._log_weights.shape, shape.head_dim, device=card.device)
         self.keys: list[Tensor] = []
         self.values: list[Tensor] = []
         # What outlives a pass lies outside the graphs' memory, which any replay may overwrite.
@@ -63,12 +72,14 @@ class CudaOps:
         self.fed_tokens = torch.zeros(num_rows, dtype=torch.int32, device=card.device)
         self.logits_buffer = torch.zeros(num_rows, vocab_size, dtype=torch.float32, device=card.device)
 
-    def matrix(self, weights: Iterable[Tensor], bias: Tensor | None) -> Matrix:
-        weights = [weight.to(self._device, self._dtype) for weight in weights]
-        outputs = sum(map(len, weights))
-        padding = -outputs % OUTPUT_MULTIPLE
-        weight = torch.cat([*weights, weights[0].new_zeros(padding, weights[0].shape[1])])
-        return Matrix(weight, None if bias is None else F.pad(self.vector(bias), (0, padding)), outputs)
+    def matrix(self, weights: Iterable[Weight], bias: Tensor | None) -> Matrix:
+        parts: list[FloatMatrix | PackedMatrix] = []
+        for kind, slabs in segments(weights):
+            if isinstance(kind, Format):
+                parts.append(PackedMatrix(kind, slabs, self._device, self._num_processors))
+            else:
+                parts.append(FloatMatrix(map(self.vector, slabs)))
+        return Matrix(parts, None if bias is None else self.vector(bias))
 
     def vector(self, weight: Tensor) -> Tensor:
         return weight.data.to(self._device, self._dtype)
@@ -84,10 +95,13 @@ class CudaOps:
     def embed(self, table: Matrix, layout: Layout[Tensor]) -> Tensor:
         ids = layout.token_ids
         fed = self.fed_tokens.index_select(0, (~ids).clamp_(min=0))
-        return table.weight.index_select(0, torch.where(ids < 0, fed, ids))
+        (segment,) = table.segments
+        return segment.rows(torch.where(ids < 0, fed, ids), self._dtype)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return F.linear(x, matrix.weight, matrix.bias)[:, : matrix.outputs]
+        parts = [segment.times(x) for segment in matrix.segments]
+        out = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        return out if matrix.bias is None else out.add_(matrix.bias)
 
     def add_norm(self, residual: Tensor | None, x: Tensor, scale: float, weight: Tensor) -> tuple[Tensor, Tensor]:
         total = x.new_empty(x.shape, dtype=torch.float32) if residual is None else residual
@@ -127,19 +141,7 @@ class CudaOps:
             **self._heads,
             num_warps=1,
         )
-        self._attend_decodes(queries, cache, layout)
-        if num_tiles := len(layout.tiles) // 4:
-            attention.prefill[(num_tiles * shape.num_kv_heads,)](
-                queries,
-                *cache,
-                layout.table,
-                layout.tiles,
-                self._scale,
-                HEIGHT=self._tile_height,
-                **self._heads,
-                num_warps=8,
-                num_stages=self._stages,
-            )
+        self._attend(queries, cache, layout)
         return queries
 
     def gate(self, x: Tensor) -> Tensor:
@@ -151,26 +153,29 @@ class CudaOps:
     def logits(self, x: Tensor, head: Matrix, layout: Layout[Tensor]) -> Tensor:
         return self.logits_buffer[: len(layout.wanted)].copy_(self.linear(x.index_select(0, layout.wanted), head))
 
-    def _attend_decodes(self, queries: Tensor, cache: tuple[Tensor, Tensor], layout: Layout[Tensor]) -> None:
-        shape, num_pieces = self._shape, len(layout.pieces) // 4
-        partials = queries.new_empty(num_pieces, shape.num_heads, shape.head_dim, dtype=torch.float32)
-        log_weights = partials.new_empty(num_pieces, shape.num_heads)
-        attention.decode[num_pieces, shape.num_kv_heads](
-            queries,
-            *cache,
-            layout.table,
-            layout.pieces,
-            partials,
-            log_weights,
-            self._scale,
-            HEIGHT=max(MIN_DOT, next_power_of_2(self._group)),
-            **self._heads,
-            num_stages=self._stages,
-        )
-        attention.merge[len(layout.piece_ranges) // 2, shape.num_heads](
-            partials,
-            log_weights,
-            layout.piece_ranges,
+    def _attend(self, queries: Tensor, cache: tuple[Tensor, Tensor], layout: Layout[Tensor]) -> None:
+        shape, decode_height = self._shape, max(MIN_DOT, next_power_of_2(self._group))
+        work = [(layout.decode_pieces, {"PREFILL": False, "HEIGHT": decode_height, "num_warps": 4})]
+        if len(layout.prefill_pieces):
+            work.append((layout.prefill_pieces, {"PREFILL": True, "HEIGHT": self._tile_height, "num_warps": 8}))
+        for pieces, options in work:
+            attention.attend[(len(pieces) // PIECE_WORDS * shape.num_kv_heads,)](
+                queries,
+                *cache,
+                layout.table,
+                pieces,
+                self._partials,
+                self._log_weights,
+                self._scale,
+                **options,
+                **self._heads,
+                num_stages=self._stages,
+            )
+        attention.merge[min(len(queries), MERGING_PROGRAMS), shape.num_heads](
+            self._partials,
+            self._log_weights,
+            layout.merges,
+            layout.num_merges,
             queries,
             HEADS=shape.num_heads,
             DIM=shape.head_dim,

@@ -1,0 +1,29 @@
+"""Random matrices in the shapes that quantized files have."""
+
+import torch
+
+from worker_svc.weights.matrix import Quantized
+
+# Bits, zero, group size (0 is the whole row), and whether there are offsets.
+FORMATS = {
+    "q3_k": (3, 4, 16, False),
+    "q4_0": (4, 8, 32, False),
+    "q4_k": (4, 0, 32, True),
+    "q2_k": (2, 0, 16, True),
+    "q5_0": (5, 16, 32, False),
+    "q5_k": (5, 0, 32, True),
+    "q6_k": (6, 32, 16, False),
+    "q8_0": (8, 128, 32, False),
+    "gptq": (4, 0, 128, True),
+    "per_channel": (8, 128, 0, False),
+}
+
+
+def random_quantized(name, outputs, inputs):
+    """Its outputs have a standard deviation below 1. Scales are of either sign, and exact in float16."""
+    bits, zero, group_size, has_offsets = FORMATS[name]
+    values = torch.randint(2**bits, (outputs, inputs), dtype=torch.uint8)
+    size = outputs, inputs // (group_size or inputs)
+    scales = (torch.randn(size) / 2**bits / inputs**0.5).half().float()
+    offsets = (scales * -(2**bits) * torch.rand(size)).half().float() if has_offsets else None
+    return Quantized(values, bits, zero, scales, offsets, torch.randperm(inputs) if name == "gptq" else None)

@@ -1,0 +1,94 @@
+"""Weights on the card: floats for cuBLAS, or packed in 4 or 8 bits."""
+
+from collections.abc import Iterable
+from math import gcd
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from worker_svc.devices.cuda import packed_kernels
+from worker_svc.devices.segments import Format, half_scales
+from worker_svc.weights.matrix import Quantized
+
+SPAN: int = packed_kernels.SPAN.value
+# cuBLAS needs aligned rows for its fast kernels, and a vocabulary can be of any size.
+OUTPUT_MULTIPLE = 16
+# With more tokens, widening the whole matrix once for cuBLAS costs less than widening it for each tile of them.
+MAX_PACKED_TOKENS = 256
+TILE_OUTPUTS, MAX_TILE_TOKENS, NUM_STAGES = 64, 64, 3
+PROGRAMS_PER_PROCESSOR = 4
+
+
+class FloatMatrix:
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        parts = list(weights)
+        self._outputs = sum(map(len, parts))
+        self._weight = torch.cat([*parts, parts[0].new_zeros(-self._outputs % OUTPUT_MULTIPLE, parts[0].shape[1])])
+
+    def rows(self, wanted: Tensor, dtype: torch.dtype) -> Tensor:
+        return self._weight.index_select(0, wanted)
+
+    def times(self, x: Tensor) -> Tensor:
+        return F.linear(x, self._weight)[:, : self._outputs]
+
+
+class PackedMatrix:
+    """Values of up to 4 bits take 4, and all others 8."""
+
+    def __init__(self, kind: Format, weights: Iterable[Quantized], device: torch.device, num_processors: int) -> None:
+        bits, group = 4 if kind.bits <= 4 else 8, gcd(kind.group_size, SPAN)
+        slabs = []
+        for weight in weights:
+            inputs = weight.shape[1]
+            padding = -inputs % (2 * SPAN)
+            values = F.pad(weight.values.to(device), (0, padding))
+            if bits == 4:
+                low, high = values.unflatten(1, (-1, 2, SPAN)).unbind(2)
+                values = (low | high << 4).flatten(1)
+            factors, *halves = half_scales(weight, group)
+            scales, offsets = (h if h is None else F.pad(h.to(device), (0, padding // group)) for h in halves)
+            slabs.append((values, scales, offsets, factors.to(device)))
+        self._arrays = [None if parts[0] is None else torch.cat(parts) for parts in zip(*slabs, strict=True)]
+        self._outputs, self._inputs = sum(len(slab[0]) for slab in slabs), inputs
+        self._format: dict[str, Any] = {"INPUTS": inputs, "BITS": bits, "ZERO": kind.zero, "GROUP": group}
+        self._order = None if kind.order is None else kind.order.to(device)
+        self._device, self._num_processors = device, num_processors
+
+    def rows(self, wanted: Tensor, dtype: torch.dtype) -> Tensor:
+        rows = self._unpack(wanted, len(wanted), dtype)
+        return rows if self._order is None else torch.empty_like(rows).index_copy_(1, self._order, rows)
+
+    def times(self, x: Tensor) -> Tensor:
+        x = x.contiguous() if self._order is None else x.index_select(1, self._order)
+        if len(x) > MAX_PACKED_TOKENS:
+            return F.linear(x, self._unpack(None, self._outputs, x.dtype))
+        tile_tokens = min(MAX_TILE_TOKENS, max(16, next_power_of_2(len(x))))
+        tiles = cdiv(len(x), tile_tokens), cdiv(self._outputs, TILE_OUTPUTS)
+        # Too few tiles to occupy the card share out the inputs as well.
+        wanted = PROGRAMS_PER_PROCESSOR * self._num_processors // (tiles[0] * tiles[1])
+        shares = max(1, min(wanted, self._inputs // (4 * SPAN)))
+        out = x.new_empty(len(x), self._outputs)
+        partials = out if shares == 1 else x.new_empty(shares, *out.shape, dtype=torch.float32)
+        packed_kernels.multiply[(*tiles, shares)](
+            x,
+            partials,
+            len(x),
+            *self._arrays,
+            TILE_TOKENS=tile_tokens,
+            OUTPUTS=self._outputs,
+            TILE_OUTPUTS=TILE_OUTPUTS,
+            **self._format,
+            num_stages=NUM_STAGES,
+        )
+        if shares > 1:
+            packed_kernels.add_shares[(cdiv(out.numel(), 512),)](partials, out, out.numel(), SHARES=shares, TILE=512)
+        return out
+
+    def _unpack(self, wanted: Tensor | None, count: int, dtype: torch.dtype) -> Tensor:
+        out = torch.empty(count, self._inputs, dtype=dtype, device=self._device)
+        grid = cdiv(count, 32), cdiv(self._inputs, 2 * SPAN)
+        packed_kernels.unpack[grid](wanted, out, count, *self._arrays, TILE_OUTPUTS=32, **self._format)
+        return out

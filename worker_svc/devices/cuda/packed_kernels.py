@@ -1,0 +1,112 @@
+"""Triton kernels over weights of 4 or 8 bits, which are widened in registers.
+
+A row is read in steps of two spans of inputs. With 4 bits, a byte holds one weight of each span.
+"""
+
+import triton
+import triton.language as tl
+
+SPAN = tl.constexpr(128)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def multiply(
+    x: tl.tensor,
+    partials: tl.tensor,
+    num_tokens: int,
+    values: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    factors: tl.tensor,
+    TILE_TOKENS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
+    ZERO: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    """partials is [shares, tokens, outputs]. Grid: tiles of tokens, tiles of outputs, shares of the inputs."""
+    tokens = tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)[None, :]
+    outputs = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    rows, share, num_steps = tl.minimum(outputs, OUTPUTS - 1), tl.program_id(2), tl.cdiv(INPUTS, 2 * SPAN)
+    factor = tl.load(factors + rows)[:, None]
+    # The weights are the left operand, since tensor cores take that one from registers.
+    total = tl.zeros((TILE_OUTPUTS, TILE_TOKENS), tl.float32)
+    for step in range(num_steps * share // tl.num_programs(2), num_steps * (share + 1) // tl.num_programs(2)):
+        for half in tl.static_range(2):
+            inputs = (2 * step + half) * SPAN + tl.arange(0, SPAN)[:, None]
+            right = tl.load(x + tokens * INPUTS + inputs, (tokens < num_tokens) & (inputs < INPUTS), 0.0)
+            left = _widen(values, scales, offsets, factor, rows, step, half, TILE_OUTPUTS, INPUTS, BITS, ZERO, GROUP)
+            total = tl.dot(left.to(right.dtype), right, total)
+    cells = (share * num_tokens + tokens) * OUTPUTS + outputs[:, None]
+    tl.store(partials + cells, total, (tokens < num_tokens) & (outputs < OUTPUTS)[:, None])
+
+
+@triton.jit
+def add_shares(partials: tl.tensor, out: tl.tensor, size: int, SHARES: tl.constexpr, TILE: tl.constexpr) -> None:
+    """In a fixed order, unlike atomic additions. Grid: tiles of cells."""
+    cells = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    total = tl.zeros((TILE,), tl.float32)
+    for share in tl.static_range(SHARES):
+        total += tl.load(partials + share * size + cells, cells < size, 0.0)
+    tl.store(out + cells, total, cells < size)
+
+
+@triton.jit(do_not_specialize=["count"])
+def unpack(
+    wanted: tl.tensor,
+    out: tl.tensor,
+    count: int,
+    values: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    factors: tl.tensor,
+    TILE_OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
+    ZERO: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    """Writes the wanted rows as floats, or without `wanted` the first `count`. Grid: tiles of rows, steps."""
+    ranks, step = tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS), tl.program_id(1)
+    rows = tl.minimum(ranks, count - 1)
+    if wanted is not None:
+        rows = tl.load(wanted + rows)
+    factor = tl.load(factors + rows)[:, None]
+    for half in tl.static_range(2):
+        inputs = (2 * step + half) * SPAN + tl.arange(0, SPAN)[None, :]
+        floats = _widen(values, scales, offsets, factor, rows, step, half, TILE_OUTPUTS, INPUTS, BITS, ZERO, GROUP)
+        tl.store(
+            out + ranks[:, None].to(tl.int64) * INPUTS + inputs, floats, (ranks < count)[:, None] & (inputs < INPUTS)
+        )
+
+
+@triton.jit
+def _widen(
+    values: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    factor: tl.tensor,
+    rows: tl.tensor,
+    step: tl.tensor,
+    HALF: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
+    ZERO: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    """One span of the rows in float32."""
+    first_span = rows[:, None].to(tl.int64) * (2 * tl.cdiv(INPUTS, 2 * SPAN)) + 2 * step
+    if BITS == 4:
+        bits = (tl.load(values + first_span * (SPAN // 2) + tl.arange(0, SPAN)[None, :]) >> (4 * HALF)) & 15
+    else:
+        bits = tl.load(values + (first_span + HALF) * SPAN + tl.arange(0, SPAN)[None, :])
+    # An integer in the low bits of the float 2 ** 23 is added to it. The conversion instruction is 8 times as slow.
+    floats = (bits.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (2**23 + ZERO)
+    groups = (first_span + HALF) * (SPAN // GROUP) + tl.arange(0, SPAN // GROUP)[None, :]
+    floats = tl.reshape(floats, (HEIGHT, SPAN // GROUP, GROUP)) * (tl.load(scales + groups) * factor)[:, :, None]
+    if offsets is not None:
+        floats += (tl.load(offsets + groups) * factor)[:, :, None]
+    return tl.reshape(floats, (HEIGHT, SPAN))
