@@ -34,7 +34,7 @@ async def run_workload(
         await asyncio.sleep(call.arrival)
         async with gate:
             sent = perf_counter()
-            times, count = await target.complete(call.prompt, call.output_len)
+            times, count = await target.complete(call.prompt, call.output_len, **workload.sampling)
         if count != call.output_len or not times:
             raise BenchError(f"it generated {count} of {call.output_len} tokens; it must honour ignore_eos")
         on_request()

@@ -4,7 +4,7 @@ import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from time import perf_counter
-from typing import Protocol
+from typing import Any, Protocol
 
 import aiohttp
 
@@ -23,7 +23,7 @@ class Target(Protocol):
     model: str
     vocab_size: int
 
-    async def complete(self, prompt: list[int], output_len: int) -> tuple[list[float], int]:
+    async def complete(self, prompt: list[int], output_len: int, **sampling: Any) -> tuple[list[float], int]:
         """When each chunk arrived, and how many tokens the server generated."""
 
 
@@ -31,9 +31,10 @@ class GrpcTarget:
     def __init__(self, client: AsyncClient, model: str, vocab_size: int) -> None:
         self._client, self.model, self.vocab_size = client, model, vocab_size
 
-    async def complete(self, prompt: list[int], output_len: int) -> tuple[list[float], int]:
+    async def complete(self, prompt: list[int], output_len: int, **sampling: Any) -> tuple[list[float], int]:
         times, count = [], 0
-        async for chunk in self._client.stream(prompt, max_tokens=output_len, temperature=0, ignore_eos=True):
+        options: dict[str, Any] = {"max_tokens": output_len, "temperature": 0, "ignore_eos": True} | sampling
+        async for chunk in self._client.stream(prompt, **options):
             times += [perf_counter()] if chunk.token_ids else []
             count += len(chunk.token_ids)
         return times, count
@@ -45,9 +46,9 @@ class HttpTarget:
     def __init__(self, session: aiohttp.ClientSession, base: str, model: str) -> None:
         self._session, self._url, self.model = session, f"{base}/completions", model
 
-    async def complete(self, prompt: list[int], output_len: int) -> tuple[list[float], int]:
+    async def complete(self, prompt: list[int], output_len: int, **sampling: Any) -> tuple[list[float], int]:
         body = {"model": self.model, "prompt": prompt, "max_tokens": output_len, "temperature": 0, "ignore_eos": True}
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        body |= {"stream": True, "stream_options": {"include_usage": True}} | sampling
         times: list[float] = []
         count = None
         async with self._session.post(self._url, json=body) as response:

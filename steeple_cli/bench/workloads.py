@@ -1,7 +1,9 @@
-"""The workloads. Prompts are fresh random token ids, sampling is greedy, and end-of-sequence is ignored."""
+"""The workloads. Prompts are fresh random token ids, sampling is greedy by default, and end-of-sequence is ignored."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from random import Random
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Workload:
     rate: float | None = None
     # Tokens that start every prompt. They are sent once before the clock starts.
     prefix_len: int = 0
+    # Options for every request, beyond a temperature of 0.
+    sampling: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

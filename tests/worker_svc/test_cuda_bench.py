@@ -7,7 +7,8 @@ import torch
 from click.testing import CliRunner
 
 from steeple_cli.bench.floors import Floors, measure_floors
-from steeple_cli.bench.gpu import GRANITE_8B, full_batch_gaps
+from steeple_cli.bench.gpu import GRANITE_8B
+from steeple_cli.bench.gpu_runs import SAMPLINGS, full_batch_gaps
 from steeple_cli.bench.load import Trace
 from steeple_cli.bench.workloads import Group
 from steeple_cli.commands import cli
@@ -23,7 +24,7 @@ def test_it_starts_a_server_and_prints_each_figure_beside_its_floor(tmp_path):
     small = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 64, "vocab_size": 500}
     (tmp_path / "config.json").write_text(json.dumps(GRANITE_8B | small))
     options = {"input_len": 100, "output_len": 60, "num_requests": 3, "concurrency": 2, "output": tmp_path / "out"}
-    done = bench("--batch-size=1", "--batch-size=3", device="cpu", shape=tmp_path, **options)
+    done = bench("--batch-size=1", "--batch-size=3", device="cpu", shape=tmp_path, long_prompt_len=600, **options)
     assert done.exit_code == 0, done.stderr
     saved, lines = json.loads(options["output"].read_text()), done.stdout.splitlines()
     assert saved["schema_version"] == 1
@@ -31,7 +32,9 @@ def test_it_starts_a_server_and_prints_each_figure_beside_its_floor(tmp_path):
     for entry, line in zip(saved["decode"], lines[1:3], strict=True):
         assert entry["seconds"] > entry["floor_seconds"] > 0 and 70 < entry["context"] < 130
         assert f"{entry['seconds'] / entry['floor_seconds']:.2f} x the floor" in line
+        assert entry["sampled_seconds"].keys() == SAMPLINGS.keys()
     assert f"{saved['throughput']['tokens_per_second']:.0f} tokens/s" in lines[3]
+    assert f"600 tokens: {saved['long_prompt']['alone_seconds']:.2f} s alone" in lines[4]
 
 
 @pytest.mark.parametrize(
