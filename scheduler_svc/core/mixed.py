@@ -1,5 +1,6 @@
 """The policy for cpu and cuda: one token budget a step, for decodes, then unfinished prefills, then new prompts."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from math import inf
 
@@ -7,14 +8,12 @@ from scheduler_svc.core.config import Config
 from scheduler_svc.core.plan import Plan
 from scheduler_svc.core.replica import Replica
 from scheduler_svc.core.request import Request, Sequence
-from scheduler_svc.core.step_cost import Work
+from scheduler_svc.core.step_cost import StepCost, Work
 from steeple.common.blocks import BLOCK_SIZE
 
 # The default pause target: this many lone decode steps, or twice the step's own decodes, but never under the floor.
 AUTO_TARGET_STEPS = 10
 AUTO_TARGET_FLOOR_SECONDS = 0.05
-# Prefill advances by at least this much a step, however tight the target.
-MIN_PREFILL_TOKENS = 8
 
 
 class MixedPolicy:
@@ -51,34 +50,46 @@ class MixedPolicy:
     def _prefills(self, plan: Plan, offers: Iterator[Request]) -> None:
         """Adds chunks until the tokens, the blocks or the seconds of the pause target run out."""
         replica = self._replica
-        unfinished = [sequence for sequence in replica.sequences if not sequence.decoding]
-        budget, seconds = replica.limits.max_num_batched_tokens - plan.num_decodes, inf
-        while budget > 0 and ((first := len(plan.sequences) == plan.num_decodes) or seconds > 0):
-            if (sequence := unfinished.pop(0) if unfinished else replica.admit_next(plan, offers)) is None:
+        unfinished = deque(sequence for sequence in replica.sequences if not sequence.decoding)
+        budget = replica.limits.max_num_batched_tokens - plan.num_decodes
+        pause = None
+        while budget > 0:
+            sequence = unfinished.popleft() if unfinished else replica.admit_next(plan, offers)
+            if sequence is None:
                 return
-            if first:
-                seconds = self._prefill_seconds(plan)
             start = sequence.num_computed
-            room = (len(sequence.blocks) + replica.pool.num_free) * BLOCK_SIZE - start
             count = min(sequence.num_known - start, budget, self._config.long_prefill_token_threshold or budget)
+            room = (len(sequence.blocks) + replica.pool.num_free) * BLOCK_SIZE - start
             if count > room:
-                count, offers = room, iter(())
-            if seconds < inf:
-                affordable = replica.cost.largest_chunk(start, count, seconds)
-                seconds = 0 if affordable < count else seconds - replica.cost.chunk_seconds(start, count)
-                count = min(count, max(affordable, MIN_PREFILL_TOKENS if first else 1))
-            if count:
-                replica.grow(plan, sequence, start + count)
-                plan.add_chunk(sequence, count)
-                budget -= count
+                count, offers = room, iter(())  # The pool is used up, so nobody else is admitted.
+            if not count:
+                continue
+            # Worked out only now, since most steps have no prefill.
+            pause = pause or _Pause(replica.cost, plan.work(), self._config.target_itl_seconds)
+            count = pause.spend(start, count)
+            replica.grow(plan, sequence, start + count)
+            plan.add_chunk(sequence, count)
+            budget -= count
+            if pause.seconds_left <= 0:
+                return
 
-    def _prefill_seconds(self, plan: Plan) -> float:
-        """How much the prefills may add to this step."""
-        target = self._config.target_itl_seconds
-        if target == 0 or not plan.num_decodes:
-            return inf
-        cost = self._replica.cost
-        decodes = cost.predict(plan.work())
+
+class _Pause:
+    """The seconds that prefills may add to one step's decodes."""
+
+    def __init__(self, cost: StepCost, decodes: Work, target: float | None) -> None:
+        self._cost, self._decode_seconds, self._has_chunk = cost, cost.predict(decodes), False
         if target is None:
-            target = max(AUTO_TARGET_STEPS * cost.predict(Work(decodes=1)), 2 * decodes, AUTO_TARGET_FLOOR_SECONDS)
-        return target - decodes
+            lone_step = cost.predict(Work(decodes=1))
+            target = max(AUTO_TARGET_STEPS * lone_step, 2 * self._decode_seconds, AUTO_TARGET_FLOOR_SECONDS)
+        self.seconds_left = target - self._decode_seconds if target and decodes.decodes else inf
+
+    def spend(self, start: int, wanted: int) -> int:
+        """How many of the wanted tokens the step takes. Its first chunk makes headway however tight the target."""
+        if self.seconds_left == inf:
+            return wanted
+        count = self._cost.largest_chunk(start, wanted, self.seconds_left)
+        self.seconds_left = 0 if count < wanted else self.seconds_left - self._cost.chunk_seconds(start, wanted)
+        least = 1 if self._has_chunk else self._cost.smallest_useful_chunk(start, wanted, self._decode_seconds)
+        self._has_chunk = True
+        return max(count, least)

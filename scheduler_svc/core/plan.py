@@ -58,7 +58,7 @@ class Plan:
     def work(self) -> Work:
         split = self.num_decodes
         pairs = sum(map(attention_pairs, self.starts[split:], self.counts[split:]))
-        return Work(split, sum(self.starts[:split]), sum(self.counts[split:]), pairs)
+        return Work(split, sum(self.starts[:split]), sum(self.counts[split:]), pairs, sum(self.starts[split:]))
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 # Old steps fade with a half-life of about 140 steps, so that the model follows a host that gets busier.
 DECAY = 0.995
+# Prefill advances by at least this many tokens a step, and by at least this share of the time of the step's decodes.
+MIN_PREFILL_TOKENS, MIN_PREFILL_SHARE = 8, 0.25
 
 
 class Work(NamedTuple):
@@ -14,6 +16,12 @@ class Work(NamedTuple):
     decode_context: int = 0
     prefill_tokens: int = 0
     prefill_pairs: int = 0
+    prefill_context: int = 0
+
+    def amounts(self) -> tuple[int, ...]:
+        """What the rates apply to. A row reads its context once, whether it is a decode or a chunk of any size."""
+        context = self.decode_context + self.prefill_context
+        return 1, self.decodes, context, self.prefill_tokens, self.prefill_pairs
 
 
 def attention_pairs(start: int, count: int) -> int:
@@ -22,10 +30,10 @@ def attention_pairs(start: int, count: int) -> int:
 
 
 class StepCost:
-    """seconds = fixed + a rate for each field of Work, fitted by non-negative least squares on the relative error."""
+    """seconds = a rate for each amount of Work, fitted by non-negative least squares on the relative error."""
 
     def __init__(self) -> None:
-        size = 1 + len(Work._fields)
+        size = len(Work().amounts())
         self._rates = [0.0] * size
         self._gram = [[0.0] * size for _ in range(size)]
         self._moment = [0.0] * size
@@ -38,7 +46,7 @@ class StepCost:
     def observe(self, work: Work, seconds: float, sweeps: int = 2) -> None:
         if seconds <= 0:
             return
-        row = [value / seconds for value in (1, *work)]
+        row = [value / seconds for value in work.amounts()]
         for i, value in enumerate(row):
             self._gram[i] = [old * DECAY + value * other for old, other in zip(self._gram[i], row, strict=True)]
             self._moment[i] = self._moment[i] * DECAY + value
@@ -50,15 +58,21 @@ class StepCost:
                     self._rates[i] = max(0.0, self._rates[i] + step)
 
     def predict(self, work: Work) -> float:
-        return float(sum(map(mul, (1, *work), self._rates)))
+        return float(sum(map(mul, work.amounts(), self._rates)))
 
     def predict_decodes(self, work: Work) -> float:
         """What the step would take without its prefills."""
         return self.predict(Work(work.decodes, work.decode_context))
 
     def chunk_seconds(self, start: int, count: int) -> float:
-        return self._rates[3] * count + self._rates[4] * attention_pairs(start, count)
+        _, _, per_context, per_token, per_pair = self._rates
+        return per_context * start + per_token * count + per_pair * attention_pairs(start, count)
 
     def largest_chunk(self, start: int, limit: int, seconds: float) -> int:
         """The most tokens from `start`, up to `limit`, that add no more than `seconds` to a step."""
         return bisect_right(range(1, limit + 1), seconds, key=lambda count: self.chunk_seconds(start, count))
+
+    def smallest_useful_chunk(self, start: int, limit: int, decode_seconds: float) -> int:
+        """Below this size a step is mostly what any chunk costs, so fewer tokens would buy no shorter pause."""
+        seconds = 2 * self.chunk_seconds(start, 0) + MIN_PREFILL_SHARE * decode_seconds
+        return max(min(limit, MIN_PREFILL_TOKENS), self.largest_chunk(start, limit, seconds))

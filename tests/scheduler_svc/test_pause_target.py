@@ -1,9 +1,16 @@
 """--target-itl-ms, against a worker whose step times are scripted."""
 
 import random
+from array import array
 
 import pytest
 
+from scheduler_svc.core.config import Config
+from scheduler_svc.core.plan import Result
+from scheduler_svc.core.request import Request
+from scheduler_svc.core.scheduler import Scheduler
+from scheduler_svc.core.step_cost import attention_pairs
+from scheduler_svc.core.timeline import Timeline
 from tests.support.core import Harness, limits
 
 
@@ -57,3 +64,49 @@ def test_with_nobody_decoding_a_prompt_gets_the_full_budget():
     h.replica.cost.start_from({1: 0.011, 32: 0.042})
     h.add("a", 300, 1)
     assert h.run() == [{"a": 128}, {"a": 128}, {"a": 44}]
+
+
+def h100_seconds(plan):
+    """Granite 8B as measured. Neither the products nor a chunk's attention take less than reading their memory."""
+    rows = list(zip(plan.starts, plan.counts, strict=True))
+    attention = sum(max(6e-8 * start, 1.4e-9 * attention_pairs(start, count)) for start, count in rows)
+    return max(0.0067, 2.2e-5 * sum(plan.counts)) + attention
+
+
+def long_prompt_on_a_gpu(num_streams, target):
+    """Its seconds, and the true seconds and the prefill tokens of each step."""
+    core = Scheduler(Config(target_itl_seconds=target, plans_in_flight=1, prefix_caching=False))
+    gpu = core.add_worker(
+        "gpu", limits(max_model_len=131072, max_num_seqs=64, max_num_batched_tokens=2048, num_blocks=9999)
+    )
+    gpu.cost.start_from({1: 0.0067, 256: 0.0075, 2048: 0.05})
+
+    def add(prompt_len, max_tokens):
+        request = Request("r", array("i", [1] * prompt_len), prompt_len, max_tokens, Timeline(0, 0))
+        core.submit([request])
+        return request
+
+    def step():
+        plan = core.plan(gpu, 0)
+        core.complete(gpu, Result(plan.step, [1] * sum(plan.samples), h100_seconds(plan)), 0)
+        return h100_seconds(plan), sum(plan.counts[plan.num_decodes :])
+
+    for _ in range(num_streams):
+        add(100, 20_000)
+        step()
+    long, steps = add(128_000, 1), []
+    while long.end is None:
+        steps.append(step())
+    return sum(seconds for seconds, _ in steps), steps
+
+
+def test_on_a_gpu_a_long_prompt_beside_streams_takes_little_longer_than_alone():
+    alone, _ = long_prompt_on_a_gpu(0, None)
+    beside, steps = long_prompt_on_a_gpu(32, None)
+    assert alone < beside <= 1.5 * alone and max(seconds for seconds, _ in steps) < 0.1
+
+
+def test_a_target_that_cannot_be_met_does_not_shrink_chunks_that_cost_the_same():
+    total, steps = long_prompt_on_a_gpu(4, 0.005)
+    # At the prompt's end, any chunk of up to 43 tokens takes 15 ms. Chunks of 8 would take 170 s in all.
+    assert total < 40 and all(count >= 32 and seconds < 0.02 for seconds, count in steps[-100:-1])
