@@ -37,11 +37,15 @@ FROM base AS worker-cuda
 # hadolint ignore=DL3008
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 # Before the wheel, so that a change to Steeple keeps this layer. The constraints pin it.
+# The usual build needs driver 580 or later; PyTorch's index for an older CUDA serves older drivers.
+ARG TORCH_CUDA_INDEX_URL=
 # hadolint ignore=DL3013
-RUN pip install -c /dist/constraints.txt torch
+RUN pip install -c /dist/constraints.txt ${TORCH_CUDA_INDEX_URL:+--extra-index-url "$TORCH_CUDA_INDEX_URL"} torch
 COPY --from=wheel /dist /dist
 RUN pip install -c /dist/constraints.txt "$(echo /dist/*.whl)[worker]"
 ENV STEEPLE_PORT=50053 STEEPLE_DEVICE=cuda
+# GKE mounts the driver here, and tells the loader nothing.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 2000:0
 EXPOSE 50053 8001
 CMD ["worker"]

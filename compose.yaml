@@ -112,7 +112,7 @@ services:
     <<: *worker
     profiles: [cuda]
     image: steeple-worker-cuda
-    build: {context: ., target: worker-cuda}
+    build: {context: ., target: worker-cuda, args: [TORCH_CUDA_INDEX_URL]}
     command: [worker, --device=cuda]
     deploy:
       resources:

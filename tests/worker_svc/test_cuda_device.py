@@ -5,6 +5,7 @@ from dataclasses import fields
 import numpy as np
 import pytest
 import torch
+from structlog.testing import capture_logs
 
 pytest.importorskip("triton")
 
@@ -174,3 +175,20 @@ def test_auto_picks_cuda_when_there_is_a_gpu(tiny, monkeypatch):
     for available, expected in [(True, "cuda"), (False, "cpu")]:
         monkeypatch.setattr("worker_svc.devices.has_gpu", lambda available=available: available)
         assert load(tiny, device="auto", max_num_seqs=2).limits.device == expected
+
+
+@pytest.mark.parametrize(("visible", "complains"), [("0", True), ("", False)])
+def test_auto_says_why_it_passes_over_a_gpu(tiny, monkeypatch, visible, complains):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12040). Please update it.")
+
+    monkeypatch.setattr("worker_svc.devices.has_gpu", lambda: False)
+    monkeypatch.setattr("worker_svc.devices.cuda.driver.CONTROL_DEVICE", tiny)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "init", init)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    with capture_logs() as events:
+        assert load(tiny, device="auto", cpu_kernels="portable").limits.device == "cpu"
+    causes = [event["cause"] for event in events if event["log_level"] == "error"]
+    assert len(causes) == complains
+    assert all("too old (found version 12040)" in cause and "driver 580 or later" in cause for cause in causes)

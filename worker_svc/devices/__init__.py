@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Protocol, runtime_checkable
 
+import structlog
 from torch import Tensor
 from torch.cuda import is_available as has_gpu
 
@@ -14,6 +15,8 @@ from worker_svc.checkpoint import Checkpoint
 from worker_svc.loading import check_weights
 from worker_svc.pending import Pending
 from worker_svc.settings import WorkerSettings
+
+log = structlog.get_logger()
 
 # Prompt logprobs need a vocabulary's worth of floats for each token, so their passes are narrower.
 MAX_SCORED_TOKENS = 128
@@ -46,7 +49,7 @@ class QueuingDevice(Device, Protocol):
 
 
 def open_device(settings: WorkerSettings, checkpoint: Checkpoint) -> Device:
-    name = ("cuda" if has_gpu() else "cpu") if settings.device == "auto" else settings.device
+    name = _best_device() if settings.device == "auto" else settings.device
     folder = name.partition("-")[0]
     if folder != "spyre" and (settings.max_batch_tkv or settings.tensor_parallel_size > 1):
         flag = "--max-batch-tkv" if settings.max_batch_tkv else "--tensor-parallel-size"
@@ -59,3 +62,13 @@ def open_device(settings: WorkerSettings, checkpoint: Checkpoint) -> Device:
     check_weights(checkpoint)
     device: Device = import_module(f"worker_svc.devices.{folder}").open_device(settings, checkpoint)
     return device
+
+
+def _best_device() -> str:
+    from worker_svc.devices.cuda.driver import has_unused_gpu, why_no_gpu
+
+    if has_gpu():
+        return "cuda"
+    if has_unused_gpu():
+        log.error("THIS HOST HAS AN NVIDIA GPU, BUT THE WORKER RUNS ON THE CPU", cause=why_no_gpu())
+    return "cpu"

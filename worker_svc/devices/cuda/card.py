@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from steeple.common.settings import StartupError
+from worker_svc.devices.cuda.driver import why_no_gpu
 from worker_svc.devices.cuda.memory import Memory
 
 MIN_CAPABILITY = (8, 0)
@@ -35,8 +36,7 @@ class Card:
 
     def __init__(self, share: float) -> None:
         if not torch.cuda.is_available():
-            cause = "no GPU is visible" if torch.version.cuda else f"torch {torch.__version__} is built without CUDA"
-            raise StartupError(f"--device cuda cannot be used: {cause}")
+            raise StartupError(f"--device cuda cannot be used: {why_no_gpu()}")
         self.device = torch.device("cuda", 0)
         properties = torch.cuda.get_device_properties(self.device)
         self.name: str = properties.name
