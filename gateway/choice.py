@@ -1,10 +1,13 @@
 """One choice of a request: turns the scheduler's tokens into text, and remembers enough to submit it again."""
 
 import codecs
+from array import array
+from datetime import UTC, datetime
 from time import monotonic
 
+from gateway.order import Order
 from gateway.stop_strings import StopStrings
-from gateway.tool_calls import ToolCallParser, allows_parallel_calls, offered_tools
+from gateway.tool_calls import ToolCallParser, allows_parallel_calls
 from gateway.vocabulary import Vocabulary
 from steeple.v1 import inference_pb2 as pb
 from steeple.v1.scheduler_pb2 import Ending, Resumption, Submission, Update
@@ -12,37 +15,68 @@ from steeple.v1.scheduler_pb2 import Ending, Resumption, Submission, Update
 
 class Choice:
     def __init__(
-        self, index: int, request: pb.GenerateRequest, submission: Submission, vocabulary: Vocabulary, arrived: float
+        self, index: int, request: pb.GenerateRequest, order: Order, vocabulary: Vocabulary, arrived: float
     ) -> None:
-        self.index = index
-        self.submission = submission
+        self.index, self.order = index, order
+        # The link gives it its key, and its call the suffix.
+        self.key, self.id_suffix = 0, ""
         # What this gateway has told the scheduler, or must tell the next one.
         self.ending: Ending | None = None
         self._vocabulary, self._arrived = vocabulary, arrived
-        self._stop_ids = frozenset(submission.sampling.stop_token_ids)
+        self._output = array("i")
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._stops = StopStrings(list(request.params.stop))
-        tools = [tool.name for tool in offered_tools(request.chat)]
+        self._stops = StopStrings(order.stop_strings)
+        tools = order.tool_names
         self._calls = ToolCallParser(tools, allows_parallel_calls(request.chat)) if tools else None
         self._history: Resumption | None = None
-        submission.awaits_ending = bool(request.params.stop or tools)
 
     @property
     def num_generated(self) -> int:
-        return len(self.submission.token_ids) - self.submission.prompt_len
+        return len(self._output)
 
     def submit(self, deadline: float | None) -> Submission:
         """With the tokens delivered so far, if a scheduler has had it before."""
-        submission, now = self.submission, monotonic()
-        submission.elapsed_seconds = now - self._arrived
-        if deadline is not None:
-            submission.timeout_seconds = deadline - now
+        order, now = self.order, monotonic()
+        submission = Submission(
+            key=self.key,
+            id_suffix=self.id_suffix,
+            seed=order.seed,
+            wants_prompt_logprobs=order.rank == 0 and order.sampling.HasField("prompt_logprobs"),
+            output_ids=self._output,
+            elapsed_seconds=now - self._arrived,
+            timeout_seconds=None if deadline is None else deadline - now,
+        )
         if self._history is None:
             self._history = Resumption(submitted_seconds=submission.elapsed_seconds)
         else:
             self._history.count += 1
             submission.resumption.CopyFrom(self._history)
         return submission
+
+    def own_timings(self, request_id: str, trace_id: str | None) -> pb.Timings:
+        """What this gateway saw of a choice that has ended, for when no scheduler gives its record."""
+        seen = self._history
+        assert seen is not None and self.ending is not None
+        decode, gaps = seen.last_token_seconds - seen.first_token_seconds, self.num_generated - 1
+        return pb.Timings(
+            schema_version=1,
+            timestamp=datetime.now(UTC).isoformat(timespec="microseconds"),
+            request_id=request_id + self.id_suffix,
+            trace_id=trace_id,
+            finish_reason="stop" if self.ending.reason == pb.FINISH_REASON_STOP else "length",
+            num_prompt_tokens=self.order.prompt_len,
+            num_generation_tokens=self.num_generated,
+            max_tokens_param=self.order.max_tokens,
+            e2e_latency_seconds=seen.last_token_seconds,
+            gateway_time_seconds=seen.submitted_seconds,
+            prefill_time_seconds=seen.first_token_seconds - seen.submitted_seconds,
+            decode_time_seconds=decode,
+            inference_time_seconds=seen.last_token_seconds - seen.submitted_seconds,
+            mean_time_per_output_token_seconds=decode / gaps if gaps else None,
+            num_migrations=seen.count,
+            key=f"{self.key:016x}",
+            attempt=seen.count,
+        )
 
     def apply(self, update: Update, response: pb.GenerateResponse) -> None:
         """Adds the update's news to `response`, and sets `ending` if the scheduler needs one."""
@@ -59,28 +93,23 @@ class Choice:
             called = self._calls and self._calls.num_calls and self.ending.reason == pb.FINISH_REASON_STOP
             response.finish_reason = pb.FINISH_REASON_TOOL_CALLS if called else self.ending.reason
             response.timings.CopyFrom(update.timings)
-            response.usage.prompt_tokens = self.submission.prompt_len
+            response.usage.prompt_tokens = self.order.prompt_len
             response.usage.completion_tokens = self.num_generated
             response.usage.cached_tokens = update.timings.num_cached_tokens
 
     def _add_token(self, update: Update, response: pb.GenerateResponse) -> bool:
         """Whether the text has reached its end."""
         token_id, vocabulary = update.token_id, self._vocabulary
-        self.submission.token_ids.append(token_id)
+        self._output.append(token_id)
         response.token_ids.append(token_id)
         assert self._history is not None
         self._history.last_token_seconds = monotonic() - self._arrived
         if self.num_generated == 1:
             self._history.first_token_seconds = self._history.last_token_seconds
-        if update.HasField("detail"):
-            detail = update.detail
-            chosen = [detail.logprobs] if detail.HasField("logprobs") else []
-            for entry in (*chosen, *detail.prompt_logprobs):
-                for token in (entry.chosen, *entry.top):
-                    token.piece = vocabulary.piece(token.token_id)
-            response.logprobs.extend(chosen)
-            response.prompt_logprobs.extend(detail.prompt_logprobs)
-        if token_id in self._stop_ids:
+        if update.HasField("detail") and update.detail.HasField("logprobs"):
+            vocabulary.add_pieces(update.detail.logprobs)
+            response.logprobs.append(update.detail.logprobs)
+        if token_id in self.order.stop_ids:
             return False
         piece = vocabulary.piece(token_id)
         if token_id in vocabulary.special_ids and not (self._calls and piece.endswith(b"tool_call>")):
@@ -88,7 +117,7 @@ class Choice:
         return self._add_text(self._utf8.decode(piece), response)
 
     def _add_text(self, text: str, response: pb.GenerateResponse) -> bool:
-        text, rest = self._stops.feed(text, armed=self.num_generated >= self.submission.sampling.min_tokens)
+        text, rest = self._stops.feed(text, armed=self.num_generated >= self.order.sampling.min_tokens)
         self._emit(text, response)
         return rest is not None or bool(self._calls and self._calls.is_done)
 

@@ -1,30 +1,78 @@
 """One client call: its choices, and the responses that the client has not read yet."""
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
 
 from gateway.choice import Choice
+from gateway.vocabulary import Vocabulary
 from steeple.errors import OverloadedError, SteepleError
 from steeple.v1.inference_pb2 import GenerateResponse
-from steeple.v1.scheduler_pb2 import Update
+from steeple.v1.scheduler_pb2 import Call, Update
+
+MAX_UNREAD_BYTES = 32 << 20
+# Beside the most prompt tokens that a call may have, this keeps a message far below what the link takes.
+OUTPUT_TOKENS_PER_MESSAGE = 1 << 20
+# The most prompt logprobs to work on before other streams get a turn.
+ENTRIES_PER_TURN = 256
 
 
 class Generation:
-    def __init__(self, request_id: str, choices: list[Choice], deadline: float | None, max_buffered: int) -> None:
-        self.request_id, self.choices, self.deadline = request_id, choices, deadline
+    def __init__(
+        self, call: Call, choices: list[Choice], vocabulary: Vocabulary, deadline: float | None, max_buffered: int
+    ) -> None:
+        """`call` has what the choices share, without their prompts."""
+        self.call, self.request_id, self.choices, self.deadline = call, call.request_id, choices, deadline
         self.error: SteepleError | None = None
+        self._vocabulary = vocabulary
         self._unfinished = len(choices)
-        self._unread: deque[GenerateResponse] = deque()
+        # Serialized, since a message object takes several times the memory.
+        self._unread: deque[bytes] = deque()
+        self._num_unread = self._unread_bytes = 0
         self._max_buffered = max_buffered * len(choices)
         self._changed = asyncio.Event()
+        # A prompt's logprobs come with its first choice. They, and its other choices' responses that must wait for
+        # them, are kept under that choice's index.
+        self._prompt_logprobs: dict[int, GenerateResponse] = {}
+        self._held: dict[int, list[bytes]] = defaultdict(list)
+        self._wants_prompt_logprobs = call.sampling.HasField("prompt_logprobs")
+        self._lacks_prompt_logprobs = set(range(len(choices))) if self._wants_prompt_logprobs else set()
+        if len(choices) > 1:
+            for choice in choices:
+                choice.id_suffix = f"-{choice.index}"
+
+    def submit(self, choices: Iterable[Choice]) -> Iterator[Call]:
+        """One message, unless the choices are being resumed with very many tokens."""
+        call, last_prompt, num_output = None, None, 0
+        for choice in choices:
+            if call is None:
+                call, last_prompt, num_output = Call(), None, 0
+                call.CopyFrom(self.call)
+            if choice.order.prompt is not last_prompt:
+                last_prompt = choice.order.prompt
+                call.prompts.add(tokens=last_prompt, max_tokens=choice.order.max_tokens)
+            call.prompts[-1].choices.append(choice.submit(self.deadline))
+            num_output += choice.num_generated
+            if num_output >= OUTPUT_TOKENS_PER_MESSAGE:
+                yield call
+                call = None
+        if call is not None:
+            yield call
 
     def apply(self, choice: Choice, update: Update) -> None:
         response = GenerateResponse(request_id=self.request_id, index=choice.index)
         choice.apply(update, response)
-        if len(self._unread) >= self._max_buffered:
-            self.fail(OverloadedError(f"the client left {len(self._unread)} tokens unread, so its stream was cut off"))
+        if self._num_unread >= self._max_buffered or self._unread_bytes >= MAX_UNREAD_BYTES:
+            self.fail(OverloadedError(f"the client left {self._num_unread} tokens unread, so its stream was cut off"))
+            self._unread.clear()
         elif response.token_ids or response.text or response.finish_reason:
-            self._unread.append(response)
+            data = response.SerializeToString()
+            self._num_unread += 1
+            self._unread_bytes += len(data)
+            if self._wants_prompt_logprobs:
+                self._queue_behind_prompt_logprobs(choice, update, data)
+            else:
+                self._unread.append(data)
             self._changed.set()
 
     def fail(self, error: SteepleError) -> None:
@@ -42,6 +90,33 @@ class Generation:
                 raise StopAsyncIteration
             self._changed.clear()
             await self._changed.wait()
-        response = self._unread.popleft()
-        self._unfinished -= bool(response.finish_reason)
+        data = self._unread.popleft()
+        self._num_unread -= 1
+        self._unread_bytes -= len(data)
+        response = GenerateResponse.FromString(data)
+        if response.index in self._lacks_prompt_logprobs:
+            self._lacks_prompt_logprobs.remove(response.index)
+            await self._add_prompt_logprobs(response)
+        if response.finish_reason:
+            self._unfinished -= 1
         return response
+
+    def _queue_behind_prompt_logprobs(self, choice: Choice, update: Update, data: bytes) -> None:
+        first = choice.index - choice.order.rank
+        if first in self._prompt_logprobs:
+            self._unread.append(data)
+        elif choice.index == first:
+            self._prompt_logprobs[first] = GenerateResponse(prompt_logprobs=update.detail.prompt_logprobs)
+            self._unread.extend([data, *self._held.pop(first, ())])
+        else:
+            self._held[first].append(data)
+
+    async def _add_prompt_logprobs(self, response: GenerateResponse) -> None:
+        rank = self.choices[response.index].order.rank
+        shared = self._prompt_logprobs[response.index - rank]
+        if rank == 0:  # It is read before the others.
+            for count, entry in enumerate(shared.prompt_logprobs, 1):
+                self._vocabulary.add_pieces(entry)
+                if count % ENTRIES_PER_TURN == 0:
+                    await asyncio.sleep(0)
+        response.MergeFrom(shared)

@@ -21,12 +21,10 @@ from steeple.common.logs import trace_id_of
 from steeple.common.tracing import open_tracer, parent_of, traceparent_of
 from steeple.errors import InvalidRequestError, OverloadedError, SteepleError, UnavailableError
 from steeple.v1 import inference_pb2 as pb
+from steeple.v1.scheduler_pb2 import Call
 
 log = structlog.get_logger()
 
-MAX_CHOICES_PER_CALL = 2048
-MAX_TOKENS_PER_CALL = 1 << 24
-MAX_PROMPT_LOGPROBS_PER_CALL = 1 << 19
 # W3C asks that a malformed traceparent be ignored.
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 
@@ -52,7 +50,10 @@ class RequestPath:
         traceparent: str = "",
         arrived: float | None = None,
     ) -> AsyncIterator[Generation]:
-        """Starts every choice of every request, numbered in that order. Leaving aborts what has not finished."""
+        """Starts every choice of every request, numbered in that order. Leaving aborts what has not finished.
+
+        The first request's options hold for them all.
+        """
         arrived = monotonic() if arrived is None else arrived
         traceparent = traceparent if _TRACEPARENT.fullmatch(traceparent) else ""
         span: Span = INVALID_SPAN
@@ -70,15 +71,22 @@ class RequestPath:
             vocabulary = await self.link.vocabulary()
             # Tokenizing can take a second, which no other stream should feel.
             choices = await asyncio.to_thread(self._prepare, requests, vocabulary, arrived)
-            if grammar := choices[0].submission.sampling.grammar:  # The requests of one call share their options.
+            first = choices[0].order
+            if grammar := first.sampling.grammar:
                 await vocabulary.grammar_checker.check(grammar, str(grammar_source(requests[0])))
-            for choice in choices:
-                choice.submission.request_id = f"{request_id}-{choice.index}" if len(choices) > 1 else request_id
-                choice.submission.traceparent = traceparent
+            call = Call(
+                request_id=request_id,
+                sampling=first.sampling,
+                priority=requests[0].priority,
+                cache_salt=requests[0].cache_salt,
+                awaits_ending=bool(first.stop_strings or first.tool_names),
+                traceparent=traceparent,
+                open_ended=not requests[0].params.HasField("max_tokens"),
+            )
             deadline = None if timeout is None else arrived + timeout
-            generation = Generation(request_id, choices, deadline, self._settings.max_buffered_tokens)
+            generation = Generation(call, choices, vocabulary, deadline, self._settings.max_buffered_tokens)
             self.link.open(generation)
-            call_log.info("request_received", num_prompt_tokens=choices[0].submission.prompt_len, choices=len(choices))
+            call_log.info("request_received", num_prompt_tokens=first.prompt_len, choices=len(choices))
             yield generation
         except SteepleError as error:
             started = generation is not None and not isinstance(error, InvalidRequestError | OverloadedError)
@@ -102,21 +110,5 @@ class RequestPath:
         return await asyncio.to_thread((await self.link.vocabulary()).decode, request.token_ids)
 
     def _prepare(self, requests: Sequence[pb.GenerateRequest], vocabulary: Vocabulary, arrived: float) -> list[Choice]:
-        choices: list[Choice] = []
-        num_tokens = num_logprobs = 0
-        for request in requests:
-            for submission in validate(request, vocabulary, self.link.capacity.max_model_len):
-                choices.append(Choice(len(choices), request, submission, vocabulary, arrived))
-                num_tokens += submission.prompt_len + len(submission.sampling.grammar) // 4
-                if submission.sampling.HasField("prompt_logprobs"):
-                    num_logprobs += submission.prompt_len * (1 + submission.sampling.prompt_logprobs)
-            if num_logprobs > MAX_PROMPT_LOGPROBS_PER_CALL:
-                raise InvalidRequestError(
-                    f"prompt_logprobs (echo) may come to {MAX_PROMPT_LOGPROBS_PER_CALL} values in one call, "
-                    "counting every choice and alternative"
-                )
-            if len(choices) > MAX_CHOICES_PER_CALL or num_tokens > MAX_TOKENS_PER_CALL:
-                raise InvalidRequestError(
-                    f"prompts x n may come to {MAX_CHOICES_PER_CALL} choices and {MAX_TOKENS_PER_CALL} tokens at most"
-                )
-        return choices
+        orders = validate(requests[0], vocabulary, self.link.capacity.max_model_len, requests[1:])
+        return [Choice(index, requests[0], order, vocabulary, arrived) for index, order in enumerate(orders)]

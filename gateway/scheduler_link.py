@@ -13,6 +13,7 @@ from gateway.choice import Choice
 from gateway.generation import Generation
 from gateway.settings import GatewaySettings
 from gateway.vocabulary import Vocabulary
+from steeple.common.logs import trace_id_of
 from steeple.common.rpc import internal_channel, internal_metadata
 from steeple.common.settings import StartupError
 from steeple.common.waiting import first_of
@@ -43,6 +44,8 @@ class SchedulerLink:
         self._outbox: asyncio.Queue[pb.SessionRequest] | None = None
         self._lost_at = monotonic()
         self._opened_at: dict[Generation, float] = {}
+        # Choices that were answered without their record, for the next scheduler to write it.
+        self._unrecorded: list[pb.SessionRequest] = []
 
     @property
     def model_name(self) -> str:
@@ -83,25 +86,25 @@ class SchedulerLink:
     def open(self, generation: Generation) -> None:
         if not self._can_submit:
             held = [*(choice for _, choice in self._open.values()), *generation.choices]
-            if len(held) > MAX_HELD_CHOICES or sum(choice.submission.prompt_len for choice in held) > MAX_HELD_TOKENS:
+            if len(held) > MAX_HELD_CHOICES or sum(choice.order.prompt_len for choice in held) > MAX_HELD_TOKENS:
                 raise OverloadedError(f"{len(self._open)} requests are waiting for a scheduler already")
         self._opened_at[generation] = monotonic()
         for choice in generation.choices:
-            choice.submission.key = next(self._keys)
-            self._open[choice.submission.key] = generation, choice
+            choice.key = next(self._keys)
+            self._open[choice.key] = generation, choice
         self._submit(generation)
 
     def close(self, generation: Generation) -> None:
         """Aborts whatever is still running. Doing so again changes nothing."""
         self._opened_at.pop(generation, None)
-        keys = [c.submission.key for c in generation.choices if self._open.pop(c.submission.key, None)]
-        self._send(endings=[pb.Ending(key=key, reason=public.FINISH_REASON_ABORT) for key in keys])
+        keys = [choice.key for choice in generation.choices if self._open.pop(choice.key, None)]
+        self._send_endings([pb.Ending(key=key, reason=public.FINISH_REASON_ABORT) for key in keys])
         if keys and not self._can_submit:  # There may be no scheduler to write its record.
             log.info("request_abandoned", request_id=generation.request_id)
 
     def fail_all(self, message: str, opened_before: float = float("inf")) -> None:
         for generation in [g for g, opened in self._opened_at.items() if opened < opened_before]:
-            if any(choice.submission.key in self._open for choice in generation.choices):
+            if any(choice.key in self._open for choice in generation.choices):
                 generation.fail(UnavailableError(message))
                 self.close(generation)
 
@@ -154,6 +157,8 @@ class SchedulerLink:
                     log.info("attached", scheduler=self._settings.scheduler, open_choices=len(self._open))
                     self._has_model.set()
                     self._outbox = outbox
+                    while self._unrecorded and self._can_submit:
+                        outbox.put_nowait(self._unrecorded.pop())
                     for generation in self._opened_at:
                         self._submit(generation)
                 for update in message.updates:
@@ -166,6 +171,7 @@ class SchedulerLink:
                 self._lost_at = monotonic()
             self._stub = self._outbox = None
             self._set_capacity(pb.Capacity())
+            self._answer_ended_choices()
 
     async def _adopt(self, model: pb.Model) -> None:
         if self._vocabulary is None or self._vocabulary.model != model:
@@ -182,27 +188,46 @@ class SchedulerLink:
         self.changed.set()
 
     def _submit(self, generation: Generation) -> None:
-        if self._can_submit:
-            choices = [choice for choice in generation.choices if choice.submission.key in self._open]
-            submissions = [choice.submit(generation.deadline) for choice in choices]
-            self._send(submissions=submissions, endings=[choice.ending for choice in choices if choice.ending])
+        if self._outbox is not None and self._can_submit:
+            for call in generation.submit(choice for choice in generation.choices if choice.key in self._open):
+                self._outbox.put_nowait(pb.SessionRequest(call=call))
 
-    def _send(self, **parts: Any) -> None:
-        if self._outbox is not None and any(parts.values()):
-            self._outbox.put_nowait(pb.SessionRequest(**parts))
+    def _send_endings(self, endings: list[pb.Ending]) -> None:
+        if self._outbox is not None and endings:
+            self._outbox.put_nowait(pb.SessionRequest(endings=endings))
+
+    def _answer_ended_choices(self) -> None:
+        """Their text is complete, and they waited only for their timings from the scheduler that was just lost."""
+        for generation in list(self._opened_at):
+            endings = {c.key: c.ending for c in generation.choices if c.ending is not None and c.key in self._open}
+            ended = [choice for choice in generation.choices if choice.key in endings]
+            for choice in ended:
+                self._answer_without_record(generation, choice)
+            for call in generation.submit(ended):
+                its_endings = [endings[choice.key] for prompt in call.prompts for choice in prompt.choices]
+                self._unrecorded.append(pb.SessionRequest(call=call, endings=its_endings))
+
+    def _answer_without_record(self, generation: Generation, choice: Choice) -> None:
+        timings = choice.own_timings(generation.request_id, trace_id_of(generation.call.traceparent))
+        generation.apply(choice, pb.Update(key=choice.key, timings=timings))
+        del self._open[choice.key]
 
     def _apply(self, update: pb.Update) -> None:
         if update.key not in self._open:
             return
         generation, choice = self._open[update.key]
         had_ending = choice.ending is not None
-        if update.error_code:
+        if update.error_code and had_ending:
+            # It ran on past its stop string, and what went wrong there is no part of the answer.
+            self._answer_without_record(generation, choice)
+        elif update.error_code:
             generation.fail(error_for(update.error_code, update.error))
+            del self._open[update.key]
         else:
             generation.apply(choice, update)
-        if update.error_code or update.HasField("timings"):
-            del self._open[update.key]
-        elif choice.ending is not None and not had_ending:
-            self._send(endings=[choice.ending])
+            if update.HasField("timings"):
+                del self._open[update.key]
+            elif choice.ending is not None and not had_ending:
+                self._send_endings([choice.ending])
         if generation.error:
             self.close(generation)

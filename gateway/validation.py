@@ -9,14 +9,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from gateway.grammar import build_grammar
+from gateway.order import Order
+from gateway.tool_calls import offered_tools
 from gateway.vocabulary import Vocabulary
 from steeple.connection import MAX_REQUEST_BYTES
 from steeple.errors import InvalidRequestError
 from steeple.v1 import inference_pb2 as pb
-from steeple.v1.scheduler_pb2 import Submission
 from steeple.v1.worker_pb2 import Sampling
 
 MAX_CHOICES = 128
+MAX_CHOICES_PER_CALL = 2048
+MAX_TOKENS_PER_CALL = 1 << 24
+MAX_PROMPT_LOGPROBS_PER_CALL = 1 << 19
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOKEN_LIST = 4096
@@ -48,49 +52,70 @@ def request_id_of(given: str) -> str:
     return given or uuid.uuid4().hex
 
 
-def validate(request: pb.GenerateRequest, vocabulary: Vocabulary, max_model_len: int) -> list[Submission]:
-    """One submission for each choice."""
+def validate(
+    request: pb.GenerateRequest,
+    vocabulary: Vocabulary,
+    max_model_len: int,
+    more_prompts: Sequence[pb.GenerateRequest] = (),
+) -> list[Order]:
+    """An order for each choice. The request's options hold for `more_prompts` too, of which only the prompts count."""
     if request.ByteSize() > MAX_REQUEST_BYTES:
         raise InvalidRequestError(f"the request has {request.ByteSize()} bytes; the limit is {MAX_REQUEST_BYTES}")
-    params = request.params
-    values = {name: _in_range(params, name) for name in RANGES}
-    _check_lists(params, vocabulary)
     if len(request.cache_salt) > MAX_SALT_LENGTH:
         raise InvalidRequestError(f"cache_salt is longer than {MAX_SALT_LENGTH} characters")
-    prompt = _prompt(request, vocabulary, max_model_len)
-    max_tokens = _max_tokens(params, len(prompt), max_model_len)
-    if values["min_tokens"] > max_tokens:
-        raise InvalidRequestError(f"min_tokens of {values['min_tokens']} exceeds max_tokens of {max_tokens}")
+    params, sources = request.params, [request, *more_prompts]
+    n = _in_range(params, "n")
+    if len(sources) * n > MAX_CHOICES_PER_CALL:
+        raise InvalidRequestError(f"prompts x n is {len(sources) * n}; a call may have {MAX_CHOICES_PER_CALL} choices")
+    sampling = _sampling(request, vocabulary)
+    stop_ids, stop_strings = frozenset(sampling.stop_token_ids), tuple(params.stop)
+    tool_names = frozenset(tool.name for tool in offered_tools(request.chat))
+    seeds = [_choice_seed(sampling.seed, rank) for rank in range(n)]
 
-    count = values.pop("n")
+    orders, num_tokens = [], 0
+    for source in sources:
+        prompt = pb.TokenIds(ids=_prompt(source, vocabulary, max_model_len))
+        max_tokens = _max_tokens(params, len(prompt.ids), max_model_len)
+        num_tokens += len(prompt.ids) * n
+        _check_prompt_total(num_tokens, sampling)
+        for rank, seed in enumerate(seeds):
+            orders.append(Order(sampling, stop_ids, stop_strings, tool_names, prompt, max_tokens, rank, seed))
+    return orders
+
+
+def _sampling(request: pb.GenerateRequest, vocabulary: Vocabulary) -> Sampling:
+    params = request.params
+    values = {name: _in_range(params, name) for name in RANGES if name != "n"}
+    _check_lists(params, vocabulary)
     if values["temperature"] < MIN_TEMPERATURE or values["top_p"] == 0 or values["top_k"] == 1:
         values["temperature"] = 0
     if not 0 < values["top_k"] < vocabulary.size:
         values["top_k"] = 0
     stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else vocabulary.model.eos_token_ids)}
-    sampling = Sampling(
+    return Sampling(
         **values,
+        # An unseeded request gets its seed here, so that it too continues alike on any worker.
+        seed=params.seed % 2**64 if params.HasField("seed") else secrets.randbits(64),
         stop_token_ids=sorted(stop_ids),
         logit_bias=params.logit_bias,
         grammar=build_grammar(request, vocabulary),
     )
-    first = Submission(
-        token_ids=prompt,
-        prompt_len=len(prompt),
-        max_tokens=max_tokens,
-        open_ended=not params.HasField("max_tokens"),
-        sampling=sampling,
-        priority=request.priority,
-        cache_salt=request.cache_salt,
-    )
-    # An unseeded request gets its seed here, so that it too continues alike on any worker.
-    seed = params.seed if params.HasField("seed") else secrets.randbits(63)
-    submissions = [Submission() for _ in range(count)]
-    for index, submission in enumerate(submissions):
-        submission.CopyFrom(first)
-        digest = hashlib.blake2b(struct.pack("<qq", seed, index), digest_size=8).digest()
-        submission.sampling.seed = int.from_bytes(digest)
-    return submissions
+
+
+def _choice_seed(call_seed: int, rank: int) -> int:
+    return int.from_bytes(hashlib.blake2b(struct.pack("<QQ", call_seed, rank), digest_size=8).digest())
+
+
+def _check_prompt_total(num_tokens: int, sampling: Sampling) -> None:
+    """`num_tokens` counts a prompt once for each of its choices, as the queue and the reply do."""
+    if num_tokens > MAX_TOKENS_PER_CALL:
+        raise InvalidRequestError(f"prompts x n may come to {MAX_TOKENS_PER_CALL} tokens at most")
+    num_logprobs = num_tokens * (1 + sampling.prompt_logprobs)
+    if sampling.HasField("prompt_logprobs") and num_logprobs > MAX_PROMPT_LOGPROBS_PER_CALL:
+        raise InvalidRequestError(
+            f"prompt_logprobs (echo) may come to {MAX_PROMPT_LOGPROBS_PER_CALL} values in one call, "
+            "counting every choice and alternative"
+        )
 
 
 def _in_range(params: pb.SamplingParams, name: str) -> Any:
@@ -133,13 +158,13 @@ def _prompt(request: pb.GenerateRequest, vocabulary: Vocabulary, max_model_len: 
 
 
 def _max_tokens(params: pb.SamplingParams, prompt_len: int, max_model_len: int) -> int:
-    if not params.HasField("max_tokens"):
-        return max_model_len - prompt_len
-    if params.max_tokens < 1:
-        raise InvalidRequestError(f"max_tokens must be at least 1, not {params.max_tokens}")
-    if prompt_len + params.max_tokens > max_model_len:
+    max_tokens = params.max_tokens if params.HasField("max_tokens") else max_model_len - prompt_len
+    if max_tokens < 1:
+        raise InvalidRequestError(f"max_tokens must be at least 1, not {max_tokens}")
+    if prompt_len + max_tokens > max_model_len:
         raise InvalidRequestError(
-            f"the prompt's {prompt_len} tokens plus max_tokens of {params.max_tokens} "
-            f"exceed the context of {max_model_len}"
+            f"the prompt's {prompt_len} tokens plus max_tokens of {max_tokens} exceed the context of {max_model_len}"
         )
-    return params.max_tokens
+    if params.min_tokens > max_tokens:
+        raise InvalidRequestError(f"min_tokens of {params.min_tokens} exceeds max_tokens of {max_tokens}")
+    return max_tokens

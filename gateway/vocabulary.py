@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from gateway.chat_template import ChatTemplate
 from gateway.grammar_check import GrammarChecker
 from steeple.errors import InvalidRequestError
-from steeple.v1.inference_pb2 import Chat
+from steeple.v1.inference_pb2 import Chat, Logprobs
 from steeple.v1.scheduler_pb2 import Model
 
 # Byte-level BPE spells printable bytes as themselves, and the others as the characters from U+0100 on.
@@ -72,6 +72,11 @@ class Vocabulary:
         if token_id not in self._pieces:
             self._pieces[token_id] = self._find_piece(token_id)
         return self._pieces[token_id]
+
+    def add_pieces(self, entry: Logprobs) -> None:
+        """A worker sends only the ids."""
+        for token in (entry.chosen, *entry.top):
+            token.piece = self.piece(token.token_id)
 
     def _find_piece(self, token_id: int) -> bytes:
         tokenizer = self._tokenizer

@@ -1,7 +1,7 @@
 """Carries messages between the streams and the core. Nothing here waits, so no peer can hold up another."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from time import monotonic
 
 import structlog
@@ -11,7 +11,7 @@ from scheduler_svc.core.replica import Replica
 from scheduler_svc.core.request import End, Request
 from scheduler_svc.core.scheduler import NeverFitsError, QueueFullError, Scheduler
 from scheduler_svc.recorder import Recorder
-from scheduler_svc.session import Session, Ticket, new_request
+from scheduler_svc.session import Session, Ticket, unpack
 from steeple import errors
 from steeple.common.logs import trace_id_of
 from steeple.v1 import inference_pb2 as public
@@ -47,26 +47,22 @@ class Dispatcher:
         # Aborted because their gateway's stream broke, oldest first, with when that was.
         self._orphans: dict[Request, float] = {}
 
-    def submit(self, session: Session, submissions: Iterable[pb.Submission]) -> None:
+    def submit(self, session: Session, call: pb.Call) -> None:
         now = monotonic()
-        requests = {new_request(submission, now): submission for submission in submissions}
+        tickets = unpack(call, session, now)
         try:
-            self.core.submit([request for request in requests if request.num_generated < request.max_tokens])
+            self.core.submit([request for request in tickets if request.num_generated < request.max_tokens])
         except (NeverFitsError, QueueFullError) as error:
             refusal = errors.OverloadedError if isinstance(error, QueueFullError) else errors.InvalidRequestError
-            for submission in requests.values():
-                _fail(session.update(submission.key), refusal(error))
+            for ticket in tickets.values():
+                _fail(session.update(ticket.key), refusal(error))
             return
-        for request, submission in requests.items():
-            if earlier := self._by_key.get(submission.key):
+        for request, ticket in tickets.items():
+            if earlier := self._by_key.get(ticket.key):
                 self.core.finish(earlier, End.ABORT, now)
                 self._forget(earlier)
-            sampling = worker_pb2.Sampling()
-            sampling.CopyFrom(submission.sampling)  # A reference would keep the whole message alive.
-            session.requests[submission.key] = self._by_key[submission.key] = request
-            self.tickets[request] = Ticket(
-                session, submission.key, sampling, submission.awaits_ending, submission.traceparent
-            )
+            session.requests[ticket.key] = self._by_key[ticket.key] = request
+            self.tickets[request] = ticket
             if request.num_generated >= request.max_tokens:
                 # It ended under a lost scheduler, which still owed it a record.
                 request.end, request.timeline.ended = End.LENGTH, request.timeline.last_token
@@ -105,11 +101,11 @@ class Dispatcher:
     def deliver(self, outputs: list[Output], details: Mapping[int, worker_pb2.TokenDetail] | None = None) -> None:
         for request, token_id, position in outputs:
             ticket = self.tickets[request]
-            update = ticket.session.update(ticket.key)
-            if token_id is not None:
+            if token_id is None:
+                update = ticket.session.update(ticket.key)
+            else:
+                update = ticket.session.update(ticket.key, details.get(position) if details else None)
                 update.token_id = token_id
-                if details and position in details:
-                    update.detail.CopyFrom(details[position])
             if request.end is None:
                 continue
             if ticket.awaits_ending and request.end in FINISH_REASONS:
@@ -132,7 +128,8 @@ class Dispatcher:
         ticket = self._forget(request)
         end = end or request.end
         assert end is not None
-        record = self._recorder.finished(request, end, num_tokens or request.num_generated, ticket.traceparent)
+        num_tokens = num_tokens or request.num_generated
+        record = self._recorder.finished(request, end, num_tokens, ticket.traceparent, ticket.key, ticket.attempt)
         update.timings.CopyFrom(public.Timings(**record))
         if end in ERRORS:
             _fail(update, ERRORS[end](request.error))
@@ -159,15 +156,19 @@ def encode_plan(plan: Plan, tickets: Mapping[Request, Ticket]) -> worker_pb2.Exe
         new_blocks=plan.new_blocks,
     )
     for slot, request, token_ids, shared_blocks in plan.admissions:
-        message.admissions.add(
+        ticket = tickets[request]
+        admission = message.admissions.add(
             slot=slot,
             request_id=request.id,
             token_ids=token_ids,
             prompt_len=request.prompt_len,
             shared_blocks=shared_blocks,
-            sampling=tickets[request].sampling,
-            trace_id=trace_id_of(tickets[request].traceparent),
+            sampling=ticket.sampling,
+            trace_id=trace_id_of(ticket.traceparent),
         )
+        admission.sampling.seed = ticket.seed
+        if not request.wants_prompt_logprobs:
+            admission.sampling.ClearField("prompt_logprobs")
     return message
 
 

@@ -22,8 +22,10 @@ class Recorder:
         self._metrics = Metrics(REGISTRY, core, lambda: self._timing_log.dropped)
         self._tracer = open_tracer("scheduler")
 
-    def finished(self, request: Request, end: End, num_generated: int, traceparent: str) -> dict[str, Any]:
-        record = timing_record(request, end, num_generated, trace_id_of(traceparent))
+    def finished(
+        self, request: Request, end: End, num_generated: int, traceparent: str, key: int | None = None, attempt: int = 0
+    ) -> dict[str, Any]:
+        record = timing_record(request, end, num_generated, trace_id_of(traceparent), key, attempt)
         self._timing_log.write(record)
         self._metrics.observe(record)
         if self._tracer:

@@ -52,8 +52,8 @@ class SchedulerService(SchedulerServiceServicer):
         async def receive() -> None:
             async for message in requests:
                 # The gateway had not yet heard of the drain. It submits them again to the next scheduler.
-                if message.submissions and not self.draining:
-                    self.dispatcher.submit(session, message.submissions)
+                if message.HasField("call") and not self.draining:
+                    self.dispatcher.submit(session, message.call)
                 for ending in message.endings:
                     self.dispatcher.end(session, ending)
                 self.dispatcher.dispatch()

@@ -2,15 +2,20 @@
 
 import asyncio
 from array import array
+from collections import deque
 from dataclasses import dataclass
 
 from scheduler_svc.core.request import Request
 from scheduler_svc.core.timeline import Timeline
 from steeple.v1 import scheduler_pb2 as pb
-from steeple.v1.worker_pb2 import Sampling
+from steeple.v1.worker_pb2 import Sampling, TokenDetail
 
 # A gateway this far behind is cut off. It then submits its open streams again.
 MAX_PENDING_UPDATES = 200_000
+MAX_PENDING_BYTES = 64 << 20
+# A message is closed at either size, far below what the link takes. The gateway serves its clients between two.
+UPDATES_PER_MESSAGE = 1024
+BYTES_PER_MESSAGE = 1 << 20
 
 
 class Session:
@@ -20,13 +25,24 @@ class Session:
         self.has_news = asyncio.Event()
         self.overflowed = asyncio.Event()
         self.sending = False
+        # Only details are counted, since the rest of an update is small.
+        self._outbox_bytes = 0
+        # Closed messages, which go before the outbox. They wait as bytes, which take a fifth of the memory.
+        self._backlog: deque[bytes] = deque()
 
-    def update(self, key: int) -> pb.Update:
-        """A new entry in the next message."""
-        if len(self.outbox.updates) >= MAX_PENDING_UPDATES:
-            self.overflowed.set()
+    def update(self, key: int, detail: TokenDetail | None = None) -> pb.Update:
+        """A new entry in the outbox, to be filled in before the next one is made."""
+        if len(self.outbox.updates) >= UPDATES_PER_MESSAGE or self._outbox_bytes >= BYTES_PER_MESSAGE:
+            self._backlog.append(self._take_outbox().SerializeToString())
+            too_many = len(self._backlog) * UPDATES_PER_MESSAGE > MAX_PENDING_UPDATES
+            if too_many or sum(map(len, self._backlog)) > MAX_PENDING_BYTES:
+                self.overflowed.set()
         self.has_news.set()
-        return self.outbox.updates.add(key=key)
+        update = self.outbox.updates.add(key=key)
+        if detail is not None:
+            update.detail.CopyFrom(detail)
+            self._outbox_bytes += detail.ByteSize()
+        return update
 
     def tell(self, news: pb.SessionResponse) -> None:
         if news.HasField("capacity"):
@@ -37,9 +53,14 @@ class Session:
     async def next_message(self) -> pb.SessionResponse:
         self.sending = False
         await self.has_news.wait()
-        self.has_news.clear()
         self.sending = True
-        message, self.outbox = self.outbox, pb.SessionResponse()
+        if self._backlog:
+            return pb.SessionResponse.FromString(self._backlog.popleft())
+        self.has_news.clear()
+        return self._take_outbox()
+
+    def _take_outbox(self) -> pb.SessionResponse:
+        message, self.outbox, self._outbox_bytes = self.outbox, pb.SessionResponse(), 0
         return message
 
 
@@ -49,32 +70,53 @@ class Ticket:
 
     session: Session
     key: int
+    # One object for all choices of a call, so it is never changed. Its seed is not the choice's.
     sampling: Sampling
     awaits_ending: bool
     traceparent: str
+    seed: int = 0
+    # How many schedulers had it before.
+    attempt: int = 0
 
 
-def new_request(submission: pb.Submission, now: float) -> Request:
+def unpack(call: pb.Call, session: Session, now: float) -> dict[Request, Ticket]:
+    """A request for each choice. They all refer to one copy of the call's options."""
+    sampling = Sampling()
+    sampling.CopyFrom(call.sampling)  # A reference would keep the whole message alive.
+    # Each read of a protobuf field makes a new object.
+    stop_token_ids, cache_salt, traceparent = frozenset(sampling.stop_token_ids), call.cache_salt, call.traceparent
+    tickets = {}
+    for prompt in call.prompts:
+        prompt_ids = array("i", prompt.tokens.ids)
+        for choice in prompt.choices:
+            request = Request(
+                call.request_id + choice.id_suffix,
+                prompt_ids + array("i", choice.output_ids),
+                len(prompt_ids),
+                prompt.max_tokens,
+                _timeline(choice, now),
+                stop_token_ids=stop_token_ids,
+                open_ended=call.open_ended,
+                priority=call.priority,
+                cache_salt=cache_salt,
+                wants_prompt_logprobs=choice.wants_prompt_logprobs,
+                deadline=now + choice.timeout_seconds if choice.HasField("timeout_seconds") else None,
+            )
+            tickets[request] = Ticket(
+                session, choice.key, sampling, call.awaits_ending, traceparent, choice.seed, choice.resumption.count
+            )
+    return tickets
+
+
+def _timeline(submission: pb.Submission, now: float) -> Timeline:
     timeline = Timeline(arrived=now - submission.elapsed_seconds, queued=now)
     if submission.HasField("resumption"):
         earlier = submission.resumption
         timeline.num_migrations = earlier.count
         timeline.queued = timeline.arrived + earlier.submitted_seconds
-        if len(submission.token_ids) > submission.prompt_len:
+        if submission.output_ids:
             # When it left the lost scheduler's queue is unknown, so that wait counts as prefill.
             timeline.scheduled = timeline.queued
             timeline.first_token = timeline.arrived + earlier.first_token_seconds
             timeline.last_token = timeline.arrived + earlier.last_token_seconds
-    return Request(
-        submission.request_id,
-        array("i", submission.token_ids),
-        submission.prompt_len,
-        submission.max_tokens,
-        timeline,
-        stop_token_ids=frozenset(submission.sampling.stop_token_ids),
-        open_ended=submission.open_ended,
-        priority=submission.priority,
-        cache_salt=submission.cache_salt,
-        wants_prompt_logprobs=submission.sampling.HasField("prompt_logprobs"),
-        deadline=now + submission.timeout_seconds if submission.HasField("timeout_seconds") else None,
-    )
+    return timeline

@@ -27,7 +27,9 @@ REASONS = {
 }
 
 
-def timing_record(request: Request, end: End, num_generated: int, trace_id: str | None) -> dict[str, Any]:
+def timing_record(
+    request: Request, end: End, num_generated: int, trace_id: str | None, key: int | None = None, attempt: int = 0
+) -> dict[str, Any]:
     timeline = request.timeline
     return {
         "schema_version": SCHEMA_VERSION,
@@ -44,6 +46,8 @@ def timing_record(request: Request, end: End, num_generated: int, trace_id: str 
         "num_prefill_chunks": timeline.num_prefill_chunks,
         "num_preemptions": timeline.num_preemptions,
         "num_migrations": timeline.num_migrations,
+        "key": None if key is None else f"{key:016x}",
+        "attempt": attempt,
     }
 
 
@@ -79,8 +83,9 @@ class TimingLog:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("a+b") as file:
                 # A crash or a full disk may have torn the last line; it must not spoil the next one.
-                torn = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
-                file.write(b"\n" * torn + text.encode())
+                if file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
+                    text = "\n" + text
+                file.write(text.encode())
         except OSError as error:
             if (problem := error.strerror or str(error)) != self._problem:
                 log.error("dropping_records", file=str(self._path), cause=problem)

@@ -58,6 +58,8 @@ class Timings:
     num_preemptions: int
     num_migrations: int
     trace_id: str | None
+    key: str | None = None
+    attempt: int = 0
 
 
 @dataclass(frozen=True)

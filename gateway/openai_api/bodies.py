@@ -121,6 +121,7 @@ class GenerationBody(Body):
     skip_special_tokens: Literal[True] | None = None
 
     def requests(self) -> list[pb.GenerateRequest]:
+        """One for each prompt. The first has the options of them all."""
         raise NotImplementedError
 
     def _options(self) -> dict[str, Any]:
@@ -164,10 +165,11 @@ class CompletionBody(GenerationBody):
         options = self._options() | {"prompt_logprobs": self.logprobs if self.echo else None}
         if options["max_tokens"] is None and "max_tokens" not in self.model_fields_set:
             options["max_tokens"] = COMPLETION_MAX_TOKENS
-        # Every prompt gets its own copy of the options.
-        if prompt_request("", options).ByteSize() * len(prompts) > MAX_REQUEST_BYTES:
+        first = prompt_request(prompts[0], options)
+        # They are kept once here, but a worker is given them anew whenever it takes on a prompt.
+        if first.params.ByteSize() * len(prompts) > MAX_REQUEST_BYTES:
             raise InvalidRequestError(f"the options, once for each prompt, exceed {MAX_REQUEST_BYTES} bytes")
-        return [prompt_request(prompt, options) for prompt in prompts]
+        return [first, *(prompt_request(prompt, {}) for prompt in prompts[1:])]
 
 
 class ChatBody(GenerationBody):

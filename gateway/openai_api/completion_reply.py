@@ -35,8 +35,7 @@ class CompletionReply(Reply):
         vocabulary, request = self._vocabulary, self._requests[response.index // self._per_prompt]
         text, echoed = response.text, []
         if first and self._body.echo:
-            submission = self._generation.choices[response.index].submission
-            echoed = submission.token_ids[: submission.prompt_len]
+            echoed = list(self._generation.choices[response.index].order.prompt.ids)
             text = (request.text or b"".join(map(vocabulary.piece, echoed)).decode(errors="replace")) + text
         logprobs = None if self._body.logprobs is None else self._logprobs(response, request, echoed)
         return {"text": text, "logprobs": logprobs}

@@ -41,7 +41,7 @@ class Reply(ABC):
             "created": int(time.time()),
             "model": vocabulary.model.name,
         }
-        self._prompt_tokens = sum(choice.submission.prompt_len for choice in generation.choices) // self._per_prompt
+        self._prompt_tokens = sum(choice.order.prompt_len for choice in generation.choices) // self._per_prompt
         self._completion_tokens = self._cached_tokens = 0
         self._begun: set[int] = set()
 

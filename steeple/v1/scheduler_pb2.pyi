@@ -8,44 +8,62 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class SessionRequest(_message.Message):
-    __slots__ = ("submissions", "endings")
-    SUBMISSIONS_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("call", "endings")
+    CALL_FIELD_NUMBER: _ClassVar[int]
     ENDINGS_FIELD_NUMBER: _ClassVar[int]
-    submissions: _containers.RepeatedCompositeFieldContainer[Submission]
+    call: Call
     endings: _containers.RepeatedCompositeFieldContainer[Ending]
-    def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., endings: _Optional[_Iterable[_Union[Ending, _Mapping]]] = ...) -> None: ...
+    def __init__(self, call: _Optional[_Union[Call, _Mapping]] = ..., endings: _Optional[_Iterable[_Union[Ending, _Mapping]]] = ...) -> None: ...
 
-class Submission(_message.Message):
-    __slots__ = ("key", "request_id", "token_ids", "prompt_len", "max_tokens", "sampling", "priority", "cache_salt", "elapsed_seconds", "timeout_seconds", "awaits_ending", "resumption", "traceparent", "open_ended")
-    KEY_FIELD_NUMBER: _ClassVar[int]
+class Call(_message.Message):
+    __slots__ = ("request_id", "sampling", "priority", "cache_salt", "awaits_ending", "traceparent", "open_ended", "prompts")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
-    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
-    PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
-    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
-    ELAPSED_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     AWAITS_ENDING_FIELD_NUMBER: _ClassVar[int]
-    RESUMPTION_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     OPEN_ENDED_FIELD_NUMBER: _ClassVar[int]
-    key: int
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
-    token_ids: _containers.RepeatedScalarFieldContainer[int]
-    prompt_len: int
-    max_tokens: int
     sampling: _worker_pb2.Sampling
     priority: int
     cache_salt: str
-    elapsed_seconds: float
-    timeout_seconds: float
     awaits_ending: bool
-    resumption: Resumption
     traceparent: str
     open_ended: bool
-    def __init__(self, key: _Optional[int] = ..., request_id: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_worker_pb2.Sampling, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., elapsed_seconds: _Optional[float] = ..., timeout_seconds: _Optional[float] = ..., awaits_ending: bool = ..., resumption: _Optional[_Union[Resumption, _Mapping]] = ..., traceparent: _Optional[str] = ..., open_ended: bool = ...) -> None: ...
+    prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
+    def __init__(self, request_id: _Optional[str] = ..., sampling: _Optional[_Union[_worker_pb2.Sampling, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., awaits_ending: bool = ..., traceparent: _Optional[str] = ..., open_ended: bool = ..., prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ...) -> None: ...
+
+class Prompt(_message.Message):
+    __slots__ = ("tokens", "max_tokens", "choices")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    tokens: _inference_pb2.TokenIds
+    max_tokens: int
+    choices: _containers.RepeatedCompositeFieldContainer[Submission]
+    def __init__(self, tokens: _Optional[_Union[_inference_pb2.TokenIds, _Mapping]] = ..., max_tokens: _Optional[int] = ..., choices: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ...) -> None: ...
+
+class Submission(_message.Message):
+    __slots__ = ("key", "id_suffix", "seed", "wants_prompt_logprobs", "output_ids", "elapsed_seconds", "timeout_seconds", "resumption")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    ID_SUFFIX_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    WANTS_PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_IDS_FIELD_NUMBER: _ClassVar[int]
+    ELAPSED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RESUMPTION_FIELD_NUMBER: _ClassVar[int]
+    key: int
+    id_suffix: str
+    seed: int
+    wants_prompt_logprobs: bool
+    output_ids: _containers.RepeatedScalarFieldContainer[int]
+    elapsed_seconds: float
+    timeout_seconds: float
+    resumption: Resumption
+    def __init__(self, key: _Optional[int] = ..., id_suffix: _Optional[str] = ..., seed: _Optional[int] = ..., wants_prompt_logprobs: bool = ..., output_ids: _Optional[_Iterable[int]] = ..., elapsed_seconds: _Optional[float] = ..., timeout_seconds: _Optional[float] = ..., resumption: _Optional[_Union[Resumption, _Mapping]] = ...) -> None: ...
 
 class Resumption(_message.Message):
     __slots__ = ("submitted_seconds", "first_token_seconds", "last_token_seconds", "count")

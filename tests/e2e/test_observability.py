@@ -56,7 +56,7 @@ def test_every_request_has_one_sound_record_through_cancellations_errors_and_dea
     records = eventually(lambda: len(found := stack.records()) >= len(names) and found)
     assert sorted(record["request_id"] for record in records) == sorted(names)
     assert set(Counter(record["finish_reason"] for record in records)) == {"stop", "length", "abort", "error"}
-    assert any(record["num_migrations"] for record in records) and list(records[0]) == SCHEMA["required"]
+    assert any(record["num_migrations"] for record in records) and list(records[0]) == list(SCHEMA["properties"])
     for record in records:
         jsonschema.validate(record, SCHEMA)
         phases = sum(record[f"{name}_time_seconds"] or 0 for name in ("gateway", "queued", "prefill", "decode"))

@@ -155,6 +155,15 @@ def test_echo_with_logprobs_agrees_with_transformers_even_when_cached(api, tiny)
         )
 
 
+def test_every_choice_gets_its_own_prompts_logprobs(api):
+    prompts = [ids(150, 1), [5], ids(70, 2)]
+    alone = [complete(api, prompt, 1, echo=True, logprobs=2).choices[0].logprobs for prompt in prompts]
+    for choice in complete(api, prompts, 1, echo=True, logprobs=2, n=3).choices:
+        expected = alone[choice.index // 3]
+        assert choice.logprobs.tokens[:-1] == expected.tokens[:-1]
+        assert choice.logprobs.token_logprobs[1:-1] == pytest.approx(expected.token_logprobs[1:-1], abs=1e-4)
+
+
 SCHEMAS = [
     NUMBERS,
     {"type": "integer", "maximum": 10**12, "minimum": -5},
