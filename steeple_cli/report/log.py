@@ -32,11 +32,15 @@ class Log:
         return Record(self.request_ids[index], self.workers[index], self.finish_reasons[index], numbers)
 
     def add(self, record: Record) -> None:
-        request_id, worker, finish_reason, numbers = record
-        self.request_ids.append(request_id)
-        self.workers.append(worker and sys.intern(worker))
-        self.finish_reasons.append(sys.intern(finish_reason))
-        self._numbers.frombytes(_pack(*numbers))  # Faster than extend().
+        self.request_ids.append(record.request_id)
+        self.workers.append(record.worker and sys.intern(record.worker))
+        self.finish_reasons.append(sys.intern(record.finish_reason))
+        self._numbers.frombytes(_pack(*record.numbers))  # Faster than extend().
+
+    def replace(self, index: int, record: Record) -> None:
+        """With another record of the same request."""
+        self.workers[index], self.finish_reasons[index] = record.worker, record.finish_reason
+        self._numbers[index * _WIDTH : (index + 1) * _WIDTH] = array("d", record.numbers)
 
     def column(self, field: str) -> Column:
         return np.frombuffer(self._numbers)[Numbers._fields.index(field) :: _WIDTH]

@@ -16,21 +16,27 @@ MAX_WARNINGS_PER_FILE = 10
 
 def read_logs(paths: Sequence[str]) -> Log:
     log = Log()
-    # A scheduler's log repeats its request_metrics.jsonl, and a wildcard easily names both.
-    seen: set[int] = set()
+    # Two schedulers may each have recorded a request. Also, a scheduler's log repeats its request_metrics.jsonl, and a
+    # wildcard easily names both.
+    rows: dict[int, int] = {}
+    attempts: list[int] = []  # By row.
     for path in paths:
         log.files.append(path)
         before = len(log) + log.num_repeated
         for record in _records(path, log):
-            if (key := hash((record.request_id, record.numbers.finished))) in seen:
-                log.num_repeated += 1
-            else:
-                seen.add(key)
+            row = rows.setdefault(hash((record.request_id, record.key or record.numbers.finished)), len(log))
+            if row == len(log):
                 log.add(record)
+                attempts.append(record.attempt)
+                continue
+            log.num_repeated += 1
+            if record.attempt > attempts[row]:
+                log.replace(row, record)
+                attempts[row] = record.attempt
         if len(log) + log.num_repeated == before and len(paths) > 1:
             _warn(f"{name(path)}: no timing records")
     if not log:
-        hint = "; a log is UTF-8, with one JSON object a line and nothing before it" * bool(log.num_skipped)
+        hint = "; a log is UTF-8, with one JSON object a line and nothing before it" if log.num_skipped else ""
         raise click.ClickException(f"{', '.join(map(name, paths))}: no timing records{hint}")
     return log
 

@@ -58,6 +58,9 @@ class Record(NamedTuple):
     worker: str | None
     finish_reason: str
     numbers: Numbers
+    # Which choice it is about, and which scheduler wrote it. Older records do not say.
+    key: str | None = None
+    attempt: int = 0
 
 
 class _Kind(msgspec.Struct):
@@ -89,6 +92,8 @@ class _Fields(_Kind, kw_only=True):
     num_prefill_chunks: Amount | None = None
     num_preemptions: Amount | None = None
     num_migrations: Amount | None = None
+    key: str | None = None
+    attempt: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
 _read_kind, _read_fields = msgspec.json.Decoder(_Kind).decode, msgspec.json.Decoder(_Fields).decode
@@ -146,7 +151,7 @@ def _record(fields: _Fields) -> Record:
         *(upstream, zoneless, overcounted),
     )
     known = Numbers._make([nan if number is None else number for number in numbers])
-    return Record(fields.request_id, fields.worker, reason, known)
+    return Record(fields.request_id, fields.worker, reason, known, fields.key, fields.attempt)
 
 
 def _time(timestamp: str) -> tuple[float, bool]:

@@ -106,7 +106,7 @@ def summarise(log: Log, top: int) -> Summary:
 
 
 def describe(log: Log, index: int) -> Request:
-    request_id, worker, finish_reason, row = log[index]
+    request_id, worker, finish_reason, row, *_ = log[index]
     seconds = log.seconds_by_cause([index])
     return Request(
         request_id=request_id,

@@ -315,3 +315,13 @@ def test_the_page_is_bounded_and_self_contained(write):
 
 def test_requests_that_took_no_time(write):
     assert Page(write(record("r", prefill=0, decode=0))).waterfall() == {"r": [0]}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_of_the_records_with_one_key_the_highest_attempt_counts(write, order):
+    given_up = record("same", key="a" * 16, attempt=0, at=9, finish_reason="abort")
+    resumed = record("same", key="a" * 16, attempt=1, decode=5)
+    namesake = record("same", key="b" * 16, attempt=0)
+    both, once = data(write(*[given_up, resumed, namesake][::order])), data(write(*[resumed, namesake][::order]))
+    assert both.pop("notes") == ["Left out 1 repeated record."] and once.pop("notes") == []
+    assert both == once and both["requests"] == 2
