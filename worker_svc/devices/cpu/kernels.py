@@ -3,11 +3,12 @@
 from typing import Any
 
 import numpy as np
-from numba import njit, prange
+from numba import prange
 
 from steeple.common.blocks import BLOCK_SIZE
 from worker_svc.batch import Ints
-from worker_svc.devices.cpu.product import PANEL, Floats, product
+from worker_svc.devices.cpu.compiling import kernel
+from worker_svc.devices.cpu.product import PANEL, Floats, product, store
 
 # The inputs of this many bytes stay in the second-level cache while the weights stream past.
 INPUT_BYTES = 192 << 10
@@ -17,8 +18,8 @@ LOG2_E = np.float32(1.4426950408889634)
 MASKED = np.float32(-1e30)
 ZERO, ONE = np.float32(0), np.float32(1)
 
-serial = njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
-parallel = njit(nogil=True, cache=True, fastmath=True, error_model="numpy", parallel=True)
+serial = kernel(fastmath=True)
+parallel = kernel(fastmath=True, parallel=True)
 
 
 @serial
@@ -89,7 +90,7 @@ def norm_heads(qkv: Floats, first: int, count: int, weight: Floats, eps: float) 
 
 @serial
 def rotate_and_store(
-    qkv: Floats, heads: int, rotation: Floats, positions: Ints, places: Ints, keys: Floats, values: Floats
+    qkv: Floats, heads: int, rotation: Floats, positions: Ints, places: Ints, keys: Any, values: Any
 ) -> None:
     """Rotates Q in place. keys is [blocks, kv heads, head_dim, 64], and values [blocks, kv heads, 64, padded dim]."""
     _, kv_heads, dim, _ = keys.shape
@@ -104,9 +105,9 @@ def rotate_and_store(
         for head in range(kv_heads):
             key, value = qkv[token, (heads + head) * dim :], qkv[token, (heads + kv_heads + head) * dim :]
             for i in range(dim):
-                keys[block, head, i, offset] = key[i]
+                store(keys[block, head, i], offset, key[i])
             for i in range(dim):
-                values[block, head, offset, i] = value[i]
+                store(values[block, head, offset], i, value[i])
 
 
 @serial
@@ -129,7 +130,7 @@ def _fold_scores(scores: Floats, visible: int, state: Floats, sums: Floats) -> N
 
 @serial
 def _attend_tile(
-    qkv: Floats, scale: float, keys: Floats, values: Floats, blocks: Ints, head: int, position: int, out: Floats
+    qkv: Floats, scale: float, keys: Any, values: Any, blocks: Ints, head: int, position: int, out: Floats
 ) -> None:
     """Consecutive tokens of one request, for all the heads of one group, so that each block is read once."""
     _, kv_heads, dim, _ = keys.shape
@@ -169,7 +170,7 @@ def _attend_tile(
 
 @parallel
 def attend(
-    qkv: Floats, scale: float, keys: Floats, values: Floats, table: Ints, tiles: Ints, out: Floats, threads: int
+    qkv: Floats, scale: float, keys: Any, values: Any, table: Ints, tiles: Ints, out: Floats, threads: int
 ) -> None:
     """Each tile is (row, first token, end token, first position)."""
     for thread in prange(threads):

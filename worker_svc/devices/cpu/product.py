@@ -2,20 +2,21 @@
 
 The right-hand matrix is read in panels of two vectors' width. Each output is one chain of fused multiply-adds in
 depth order, whatever the tile, so a token's result is the same to the bit in any batch.
-
-numba's cache notices changes only in a kernel's own file: after editing this one, delete this folder's __pycache__.
 """
 
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
-from numba import njit, types
+from llvmlite import ir
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8
+from worker_svc.devices.cpu.compiling import FEATURES, kernel
+from worker_svc.devices.cpu.emitting import F16, F32, I16, I32, at, multiply_add, pinned, prefetch, splat
+
+LANES = 16 if "+avx512f" in FEATURES else 8
 PANEL = 2 * LANES
 # 6 rows x 2 vectors of sums, 2 of weights, one input and one mask fill AVX2's 16 registers.
 TILE_ROWS = 6
@@ -24,30 +25,40 @@ Floats = NDArray[np.float32]
 # numba has no 16-bit floats, so the integer type says which one is meant.
 BFLOAT16, FLOAT16 = np.uint16, np.int16
 
-_I32 = ir.IntType(32)
-_VECTOR = ir.VectorType(ir.FloatType(), LANES)
-
-
-def _at(builder: Any, pointer: Any, kind: Any, offset: int = 0) -> Any:
-    return builder.gep(builder.bitcast(pointer, kind.as_pointer()), [_I32(offset)])
+_VECTOR = ir.VectorType(F32, LANES)
 
 
 def _load_panel_row(builder: Any, pointer: Any, dtype: Any) -> list[Any]:
     if dtype == types.float32:
-        return [builder.load(_at(builder, pointer, _VECTOR, half), align=4) for half in (0, 1)]
+        return [builder.load(at(builder, pointer, _VECTOR, half), align=4) for half in (0, 1)]
     if dtype == types.int16:
-        halves = ir.VectorType(ir.HalfType(), LANES)
-        return [builder.fpext(builder.load(_at(builder, pointer, halves, half), align=2), _VECTOR) for half in (0, 1)]
+        halves = ir.VectorType(F16, LANES)
+        return [builder.fpext(builder.load(at(builder, pointer, halves, half), align=2), _VECTOR) for half in (0, 1)]
     # A bfloat16 is the top half of a float32. Columns j and j + LANES share a word, so each costs one operation.
-    words = ir.VectorType(_I32, LANES)
-    pairs = builder.load(_at(builder, pointer, words), align=2)
+    words = ir.VectorType(I32, LANES)
+    pairs = builder.load(at(builder, pointer, words), align=2)
     low, high = builder.shl(pairs, words([16] * LANES)), builder.and_(pairs, words([-(1 << 16)] * LANES))
     return [builder.bitcast(low, _VECTOR), builder.bitcast(high, _VECTOR)]
 
 
-def _splat(builder: Any, value: Any) -> Any:
-    vector = builder.insert_element(_VECTOR(ir.Undefined), value, _I32(0))
-    return builder.shuffle_vector(vector, vector, ir.VectorType(_I32, LANES)(None))
+@intrinsic
+def store(typing: Any, row: Any, column: Any, value: Any) -> Any:
+    """Writes a float32 into a row of panels, rounded to the row's type."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        array, index, number = arguments
+        if row.dtype == types.int16:
+            number = builder.bitcast(builder.fptrunc(number, F16), I16)
+        elif row.dtype == types.uint16:
+            bits = builder.bitcast(number, I32)
+            half = builder.add(builder.and_(builder.lshr(bits, I32(16)), I32(1)), I32(0x7FFF))  # Ties go to even.
+            number = builder.trunc(builder.lshr(builder.add(bits, half), I32(16)), I16)
+            within = builder.urem(index, index.type(PANEL))
+            word, top = builder.urem(within, index.type(LANES)), builder.udiv(within, index.type(LANES))
+            index = builder.add(builder.sub(index, within), builder.add(builder.add(word, word), top))
+        builder.store(number, builder.gep(context.make_array(row)(context, builder, array).data, [index]))
+
+    return types.void(row, types.int64, types.float32), emit
 
 
 @intrinsic(prefer_literal=True)
@@ -67,15 +78,8 @@ def _tile(typing: Any, rows: Any, panels: Any, a: Any, b: Any, c: Any, depth: An
 
         (a_first, a_stride), (b_first, b_stride, panel_stride), (c_first, c_stride) = map(operand, (2, 3, 4))
         ahead, ahead_stride = cgutils.unpack_tuple(builder, arguments[7])
-        byte_pointer = ir.IntType(8).as_pointer()
-        fma = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(_VECTOR, [_VECTOR] * 3), f"llvm.fmuladd.v{LANES}f32"
-        )
-        prefetch = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(ir.VoidType(), [byte_pointer, _I32, _I32, _I32]), "llvm.prefetch.p0"
-        )
         cells = [(row, column) for row in range(rows.literal_value) for column in range(2 * panels.literal_value)]
-        outputs = {cell: _at(builder, step(c_first, c_stride, cell[0]), _VECTOR, cell[1]) for cell in cells}
+        outputs = {cell: at(builder, step(c_first, c_stride, cell[0]), _VECTOR, cell[1]) for cell in cells}
         sums = {cell: cgutils.alloca_once_value(builder, _VECTOR(None)) for cell in cells}
         with builder.if_then(arguments[6]):
             for cell in cells:
@@ -83,24 +87,20 @@ def _tile(typing: Any, rows: Any, panels: Any, a: Any, b: Any, c: Any, depth: An
         with cgutils.for_range(builder, arguments[5]) as loop:
             for panel in range(panels.literal_value):
                 top = step(b_first, panel_stride, panel)
-                upcoming = builder.bitcast(step(builder.gep(top, [ahead]), ahead_stride, loop.index), byte_pointer)
-                builder.call(prefetch, [upcoming, _I32(0), _I32(2), _I32(1)])
+                prefetch(builder, step(builder.gep(top, [ahead]), ahead_stride, loop.index))
                 weights = _load_panel_row(builder, step(top, b_stride, loop.index), b[0].dtype)
                 for row in range(rows.literal_value):
-                    value = _splat(builder, builder.load(builder.gep(step(a_first, a_stride, row), [loop.index])))
+                    value = splat(builder, builder.load(builder.gep(step(a_first, a_stride, row), [loop.index])), LANES)
                     for half, weight in enumerate(weights):
                         total = sums[row, 2 * panel + half]
-                        updated = builder.call(fma, [value, weight, builder.load(total)])
-                        # An empty statement that pins the order. Left alone, LLVM hoists every load and spills sums.
-                        pinned = builder.asm(ir.FunctionType(_VECTOR, [_VECTOR]), "", "=v,0", [updated], True)
-                        builder.store(pinned, total)
+                        builder.store(pinned(builder, multiply_add(builder, value, weight, builder.load(total))), total)
         for cell in cells:
             builder.store(builder.load(sums[cell]), outputs[cell], align=4)
 
     return types.void(rows, panels, a, b, c, types.int64, types.boolean, fetch), emit
 
 
-@njit(nogil=True, cache=True, _nrt=False, error_model="numpy")
+@kernel(_nrt=False)
 def product(a: Any, b: Any, c: Any, rows: int, panels: int, depth: int, add: bool, ahead: int) -> None:
     """c = a @ b, or c += a @ b with `add`.
 

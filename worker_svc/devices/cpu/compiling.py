@@ -1,0 +1,50 @@
+"""How numba compiles this folder's kernels: for which processor, and where it keeps them."""
+
+import hashlib
+import os
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+import numba
+import structlog
+from llvmlite import binding
+
+log = structlog.get_logger()
+
+# NUMBA_CPU_FEATURES can stand in for an older processor.
+FEATURES = frozenset((numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(","))
+
+
+def _cache_folder() -> str:
+    """Named after every source here, since numba would notice a change only in a kernel's own file."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = Path(
+        numba.config.CACHE_DIR or Path(home, "steeple"), f"kernels-{hashlib.sha256(sources).hexdigest()[:16]}"
+    )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
+    except OSError as error:
+        remedy = "set NUMBA_CACHE_DIR to a writable folder, or every start compiles them"
+        log.warning("kernels_not_cached", folder=str(folder), cause=error.strerror, remedy=remedy)
+        return ""
+    return str(folder)
+
+
+_FOLDER = _cache_folder()
+
+
+def kernel(**options: Any) -> Any:
+    """numba's decorator, with the cache."""
+
+    def compile_lazily(function: Any) -> Any:
+        # numba reads the setting here and now, and other users of numba keep theirs.
+        theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _FOLDER
+        try:
+            return numba.njit(nogil=True, cache=bool(_FOLDER), error_model="numpy", **options)(function)
+        finally:
+            numba.config.CACHE_DIR = theirs
+
+    return compile_lazily

@@ -1,0 +1,101 @@
+"""The quantized matrix product: one loop over panels and tiles, around a tile compiled for the matrix's format."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from llvmlite import binding, ir
+from numba import prange, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from worker_svc.devices.cpu.compiling import FEATURES, kernel
+from worker_svc.devices.cpu.integer_tile import CACHE_LINE, INSTRUCTIONS, TILE_TYPE, Variant, tile_module
+from worker_svc.devices.cpu.packing import GROUP_WORDS, STEP_WORD, round_tile
+from worker_svc.devices.cpu.product import Floats
+
+# A lone tile reads each panel once, and is fastest when the prefetch runs this many bytes ahead within it.
+LONE_AHEAD = 2048
+
+
+def usable_instructions() -> list[str]:
+    """The best first."""
+    return [
+        name for name, instructions in INSTRUCTIONS.items() if FEATURES.issuperset(instructions.features.split(","))
+    ]
+
+
+def compile_tile(variant: Variant) -> Any:
+    """An engine with the function "tile", in none but the variant's instructions. It takes a fraction of a second."""
+    features = f"+avx2,+fma,+f16c,{INSTRUCTIONS[variant.instructions].features}"
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
+    machine = binding.Target.from_default_triple().create_target_machine(features=features, jit=True)
+    module = binding.parse_assembly(str(tile_module(variant)))
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+    engine = binding.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    return engine
+
+
+# The code lives as long as its engine.
+_engines = cache(compile_tile)
+
+
+def tile_for(variant: Variant) -> tuple[int, int, int]:
+    """What `integer_product` needs to know of a variant: its tile's address and most rows, and its groups."""
+    address = _engines(variant).get_function_address("tile")
+    return address, INSTRUCTIONS[variant.instructions].tile_rows, variant.groups
+
+
+@intrinsic
+def _call_tile(typing: Any, address: Any, arguments: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        function = builder.inttoptr(values[0], ir.PointerType(TILE_TYPE))
+        builder.call(function, cgutils.unpack_tuple(builder, values[1]))
+
+    return types.void(types.int64, types.UniTuple(types.int64, len(TILE_TYPE.args))), emit
+
+
+@kernel()
+def _address(array: Any, row: int) -> int:
+    return int(np.int64(array.ctypes.data) + row * array.strides[0])
+
+
+@kernel(parallel=True)
+def integer_product(
+    x: Floats,
+    panels: NDArray[np.uint32],
+    factors: Floats,
+    zero: int,
+    tile: tuple[int, int, int],
+    out: Floats,
+    threads: int,
+) -> None:
+    """`factors` is [panels, columns], and `out` is [tokens, panels x columns]."""
+    function, tile_rows, groups = tile
+    tokens, num_panels, blocks = len(x), len(panels), panels.shape[1]
+    tiles, panel_bytes = -(-tokens // tile_rows), panels.strides[0]
+    records = np.empty((tokens, blocks * (STEP_WORD + 1 + GROUP_WORDS * groups)), np.int32)
+    if tiles == 1:  # Not worth waking the threads for.
+        round_tile(x, zero, groups, records.reshape(-1))
+    else:
+        for index in prange(tiles):
+            row, end = tokens * np.int64(index) // tiles, tokens * (np.int64(index) + 1) // tiles
+            round_tile(x[row:end], zero, groups, records[row:end].reshape(-1))
+
+    for thread in prange(threads):
+        for panel in range(num_panels * np.int64(thread) // threads, num_panels * (np.int64(thread) + 1) // threads):
+            weights, own_factors = _address(panels, panel), _address(factors, panel)
+            for part in range(tiles):
+                row, end = tokens * part // tiles, tokens * (part + 1) // tiles
+                target = _address(out, row) + panel * factors.strides[0]
+                # Each tile fetches its share of the next panel, so that memory is busy as long as the arithmetic is.
+                ahead = weights + (LONE_AHEAD if tiles == 1 else panel_bytes + panel_bytes * part // tiles)
+                operands = (_address(records, row), weights, own_factors, target, out.shape[1], blocks)
+                _call_tile(function, (end - row, *operands, ahead, -(-CACHE_LINE // tiles)))

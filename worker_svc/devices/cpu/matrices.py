@@ -1,0 +1,100 @@
+"""Weights as the tuned kernels read them: floats, or packed integers. Both are cut into panels of outputs."""
+
+from collections.abc import Iterable
+from itertools import accumulate
+from math import gcd
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steeple.common.blocks import round_up
+from worker_svc.batch import Ints
+from worker_svc.devices.cpu import kernels
+from worker_svc.devices.cpu.integer_product import integer_product, tile_for
+from worker_svc.devices.cpu.integer_tile import INSTRUCTIONS, Variant
+from worker_svc.devices.cpu.memory import Arena
+from worker_svc.devices.cpu.packing import BLOCK, pack, planes, unpack_values
+from worker_svc.devices.cpu.product import BFLOAT16, FLOAT16, LANES, PANEL, Floats
+from worker_svc.devices.segments import Format, half_scales
+from worker_svc.weights.matrix import Quantized
+
+STORAGE = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: np.float32}
+
+
+class Columns:
+    """Which of a product's columns are outputs. The others fill up the last panel of each slab."""
+
+    def __init__(self, heights: list[int], panel: int) -> None:
+        *starts, self.count = accumulate((round_up(height, panel) for height in heights), initial=0)
+        self._real = np.concatenate([start + np.arange(height) for start, height in zip(starts, heights, strict=True)])
+
+    def of(self, outputs: Ints) -> Ints:
+        return self._real[outputs]
+
+    def keep_real(self, out: Floats) -> Floats:
+        return out if len(self._real) == self.count else out.take(self._real, axis=1)
+
+
+class FloatMatrix:
+    def __init__(self, dtype: torch.dtype, slabs: Iterable[Tensor], arena: Arena) -> None:
+        self._dtype = dtype
+        # Which output each place in a panel holds.
+        order = torch.arange(PANEL).view(2, LANES).T.flatten() if dtype == torch.bfloat16 else torch.arange(PANEL)
+        parts, heights = [], []
+        for slab in slabs:
+            padded = torch.nn.functional.pad(slab, (0, 0, 0, -len(slab) % PANEL)).unflatten(0, (-1, PANEL))
+            parts.append(padded[:, order].view(torch.uint8).numpy().view(STORAGE[dtype]).transpose(0, 2, 1))
+            heights.append(len(slab))
+        self._panels = arena.join(parts)  # [panels, inputs, PANEL]
+        self._columns, self._places = Columns(heights, PANEL), order.argsort().numpy()
+
+    def rows(self, wanted: Ints) -> Floats:
+        panel, column = np.divmod(self._columns.of(wanted), PANEL)
+        rows = np.ascontiguousarray(self._panels[panel, :, self._places[column]])
+        return torch.from_numpy(rows).view(self._dtype).float().numpy()
+
+    def times(self, x: Floats, threads: int) -> Floats:
+        out = np.empty((len(x), self._columns.count), np.float32)
+        kernels.linear(x, self._panels, out, threads)
+        return self._columns.keep_real(out)
+
+
+class PackedMatrix:
+    def __init__(self, kind: Format, slabs: Iterable[Quantized], arena: Arena, instructions: str) -> None:
+        group_size, width = gcd(kind.group_size, BLOCK), 2 * INSTRUCTIONS[instructions].lanes
+        variant = Variant(instructions, kind.bits, BLOCK // group_size, kind.has_offsets)
+        parts, factors, heights = [], [], []
+        for slab in slabs:
+            height, blocks = slab.shape[0], slab.shape[1] // BLOCK
+            own_factors, *halves = half_scales(slab, group_size)
+            tail = torch.cat([half.view(height, blocks, -1) for half in halves if half is not None], dim=2)
+            part = np.zeros((-(-height // width), blocks, variant.block_bytes // 4), np.uint32)
+            quads = slab.values.contiguous().numpy().view(np.uint32)
+            pack(quads, tail.numpy().view(np.uint16), np.array(planes(kind.bits)), width, part)
+            parts.append(part)
+            factors.append(np.pad(own_factors.numpy(), (0, -height % width)))
+            heights.append(height)
+        self._panels, self._factors = arena.join(parts), np.concatenate(factors).reshape(-1, width)
+        self._columns = Columns(heights, width)
+        self._variant, self._zero, self._tile = variant, kind.zero, tile_for(variant)
+        self._order = None if kind.order is None else kind.order.numpy()
+
+    def rows(self, wanted: Ints) -> Floats:
+        (_, bits, groups, has_offsets), blocks, width = self._variant, self._panels.shape[:2], self._factors.shape[1]
+        panel, column = np.divmod(self._columns.of(wanted), width)
+        words = self._panels[..., : bits * width].reshape(*blocks, bits, width)[panel, :, :, column]
+        tails = self._panels[..., bits * width :].view(np.float16).reshape(*blocks, -1, width)[panel, :, :, column]
+        halves = tails[..., None] * self._factors[panel, column, None, None, None]
+        values = unpack_values(words, bits).reshape(*words.shape[:2], groups, -1)
+        floats = (values - np.float32(self._zero)) * halves[:, :, :groups]
+        if has_offsets:
+            floats += halves[:, :, groups:]
+        rows: Floats = floats.reshape(len(wanted), -1)
+        return rows if self._order is None else rows.take(self._order.argsort(), axis=1)
+
+    def times(self, x: Floats, threads: int) -> Floats:
+        out = np.empty((len(x), self._columns.count), np.float32)
+        x = x if self._order is None else x.take(self._order, axis=1)
+        integer_product(x, self._panels, self._factors, self._zero, self._tile, out, threads)
+        return self._columns.keep_real(out)
