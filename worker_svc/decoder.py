@@ -1,4 +1,4 @@
-"""The transformer, written once over the few operations that a device supplies. Its weights are the fms model's."""
+"""The transformer, written once over the few operations that a device supplies."""
 
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from steeple.common.blocks import BLOCK_SIZE
 from worker_svc.batch import Batch
+from worker_svc.checkpoint import Checkpoint
+from worker_svc.weights.reader import WeightReader
 
 Array = TypeVar("Array")  # Activations, [tokens, width].
 Matrix = TypeVar("Matrix")  # A weight, stored as the device likes it.
@@ -22,14 +24,27 @@ class Shape:
     head_dim: int
     attention_scale: float
     norm_eps: float
-    # [positions, head_dim / 2, 2]: cosine and sine. fms orders Q and K so that RoPE turns adjacent pairs.
+    # [positions, head_dim / 2, 2]: cosine and sine. Q and K are ordered so that RoPE turns adjacent pairs.
     rotation: Tensor
 
     @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint, max_len: int) -> "Shape":
+        config, usual_scale = checkpoint.config, checkpoint.head_dim**-0.5
+        return cls(
+            config.num_hidden_layers,
+            config.num_attention_heads,
+            config.num_key_value_heads,
+            checkpoint.head_dim,
+            (config.attention_multiplier or usual_scale) if checkpoint.is_granite else usual_scale,
+            config.rms_norm_eps,
+            _rotation(checkpoint.frequencies(), max_len),
+        )
+
+    @classmethod
     def of(cls, model: Any) -> "Shape":
+        """That of an fms model."""
         config, attention = model.config, model.base_model.layers[0].attn
         frequencies = model.base_model.rot_emb.rope_scaling.compute_scaled_freqs("cpu", 1)
-        angles = torch.outer(torch.arange(config.max_expected_seq_len, dtype=torch.float32), frequencies)
         return cls(
             config.nlayers,
             attention.nheads,
@@ -37,11 +52,16 @@ class Shape:
             attention.emb_kq_per_head,
             attention.scale_factor or attention.emb_kq_per_head**-0.5,
             config.norm_eps,
-            torch.stack([angles.cos(), angles.sin()], dim=-1),
+            _rotation(frequencies, config.max_expected_seq_len),
         )
 
     def block_bytes(self, dtype: torch.dtype) -> int:
         return 2 * self.num_layers * self.num_kv_heads * self.head_dim * BLOCK_SIZE * dtype.itemsize
+
+
+def _rotation(frequencies: Tensor, max_len: int) -> Tensor:
+    angles = torch.outer(torch.arange(max_len, dtype=torch.float32), frequencies)
+    return torch.stack([angles.cos(), angles.sin()], dim=-1)
 
 
 class Ops(Protocol[Array, Matrix, Layout]):
@@ -84,18 +104,16 @@ class _Layer(Generic[Array, Matrix]):
 
 
 class Decoder(Generic[Array, Matrix, Layout]):
-    def __init__(self, model: Any, ops: Ops[Array, Matrix, Layout]) -> None:
-        """Takes the model apart as it goes, so that the weights never exist twice."""
+    def __init__(self, model: WeightReader | torch.nn.Module, ops: Ops[Array, Matrix, Layout]) -> None:
+        """Takes its weights from a checkpoint's reader, or from an fms model."""
         self.ops = ops
-        base, config = model.base_model, model.config
-        self._embedding_scale = float(getattr(config, "embedding_multiplier", 1))
-        self._residual_scale = float(getattr(config, "residual_multiplier", 1))
-        self._logits_divisor = float(getattr(config, "logits_scaling", 1))
-        self._embedding = self._take(base.embedding)
-        self._head = self._embedding if config.tie_heads else self._take(model.head)
-        model.head.weight = None
-        self._final_norm = ops.vector(base.dec_norm.weight)
-        self._layers = [self._take_layer(block) for block in base.layers]
+        reader = model if isinstance(model, WeightReader) else WeightReader.of(model)
+        names = reader.names
+        self._embedding_scale, self._residual_scale, self._logits_divisor = reader.multipliers
+        self._embedding = ops.matrix(*reader.matrix(names.embedding))
+        self._head = ops.matrix(*reader.matrix(names.head)) if reader.has(names.head) else self._embedding
+        self._final_norm = ops.vector(reader.norm(names.final_norm))
+        self._layers = [self._read_layer(reader, index) for index in range(reader.num_layers)]
 
     def forward(self, layout: Layout) -> Tensor:
         ops = self.ops
@@ -110,22 +128,22 @@ class Decoder(Generic[Array, Matrix, Layout]):
         logits = ops.logits(x, self._head, layout)
         return logits if self._logits_divisor == 1 else logits.div_(self._logits_divisor)
 
-    def _take_layer(self, block: Any) -> _Layer[Array, Matrix]:
-        vector, qkv, mlp = self.ops.vector, block.attn.in_proj, block.ff_sub_layer
-        return _Layer(
-            vector(block.ln.weight),
-            self._take(qkv.query, qkv.key, qkv.value),
-            (vector(qkv.q_norm.weight), vector(qkv.k_norm.weight)) if qkv.apply_norm_per_head else None,
-            self._take(block.attn.dense),
-            vector(block.ff_ln.weight),
-            self._take(mlp.wg, mlp.w1),
-            self._take(mlp.w2),
-        )
+    def _read_layer(self, reader: WeightReader, index: int) -> _Layer[Array, Matrix]:
+        names, prefix = reader.names, reader.names.layer.format(index)
 
-    def _take(self, *modules: Any) -> Matrix:
-        has_bias = getattr(modules[0], "bias", None) is not None
-        bias = torch.cat([module.bias for module in modules]) if has_bias else None
-        matrix = self.ops.matrix([module.weight.data for module in modules], bias)
-        for module in modules:
-            module.weight = None
-        return matrix
+        def norm(module: str) -> Array:
+            return self.ops.vector(reader.norm(prefix + module))
+
+        def matrix(*modules: str) -> Matrix:
+            return self.ops.matrix(*reader.matrix(*(prefix + module for module in modules)))
+
+        query_norm, key_norm = names.head_norms
+        return _Layer(
+            norm(names.attention_norm),
+            matrix(*names.qkv),
+            (norm(query_norm), norm(key_norm)) if reader.has(prefix + query_norm) else None,
+            matrix(names.output),
+            norm(names.mlp_norm),
+            matrix(*names.gate_up),
+            matrix(names.down),
+        )

@@ -5,7 +5,6 @@ import os
 import secrets
 import signal
 import socket
-import sys
 import time
 from importlib.util import find_spec
 
@@ -43,18 +42,12 @@ def serve(settings: WorkerSettings) -> None:
 
     # These take seconds to import, so the checks above come first.
     import torch
-    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
-    from transformers.utils import logging as transformers_logging
 
     from worker_svc.checkpoint import describe, open_checkpoint
     from worker_svc.devices import open_device
     from worker_svc.runner import Runner
     from worker_svc.sampling.sampler import Sampler
 
-    transformers_logging.disable_default_handler()
-    transformers_logging.enable_propagation()
-    if not sys.stderr.isatty():
-        disable_progress_bars()
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
 
@@ -62,6 +55,7 @@ def serve(settings: WorkerSettings) -> None:
     model = describe(checkpoint, settings.served_model_name or settings.model)
     device = open_device(settings, checkpoint)
     sampler = Sampler(model, fused=device.limits.device == "cuda")
+    model.fingerprint = device.precision.fingerprint(checkpoint.fingerprint)
     log.info("warming_up", note="the first start on a machine compiles kernels")
     hello = AnnounceRequest(
         worker_id=f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}",

@@ -85,6 +85,12 @@ def reference_logits(model, tokens, last=0):
     return _reference(str(model))(torch.tensor([list(tokens)]), logits_to_keep=last).logits[0]
 
 
+def assert_matches(folder, engine, requests):
+    for request in requests:
+        expected = reference_logits(folder, request.tokens[:-1], request.num_generated)
+        torch.testing.assert_close(engine.logits(request), expected, atol=2e-4, rtol=0)
+
+
 @lru_cache(maxsize=1000)
 def _gaps(model, prompt, output):
     logits = reference_logits(model, prompt + output[:-1], len(output))

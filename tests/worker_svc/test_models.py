@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from steeple.common.settings import StartupError
 from steeple.v1.worker_pb2 import Admission, ExecuteRequest
-from tests.support.checkpoints import FAMILIES, ids, reference_logits, write_checkpoint
+from tests.support.checkpoints import FAMILIES, assert_matches, ids, reference_logits, write_checkpoint
 from tests.support.engine import GREEDY, Engine, load
 from tests.support.tokenizers import END_OF_TURN, EOS
 from worker_svc.checkpoint import describe, open_checkpoint
@@ -17,12 +17,6 @@ from worker_svc.loading import load_model
 from worker_svc.settings import WorkerSettings
 
 KERNELS = ["auto", "portable"]
-
-
-def assert_matches(folder, engine, requests):
-    for request in requests:
-        expected = reference_logits(folder, request.tokens[:-1], request.num_generated)
-        torch.testing.assert_close(engine.logits(request), expected, atol=2e-4, rtol=0)
 
 
 def caches(device):

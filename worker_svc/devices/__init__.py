@@ -12,9 +12,9 @@ from steeple.common.settings import StartupError
 from steeple.v1.scheduler_pb2 import TimedStep, WorkerLimits
 from worker_svc.batch import Batch
 from worker_svc.checkpoint import Checkpoint
-from worker_svc.loading import check_weights
 from worker_svc.pending import Pending
 from worker_svc.settings import WorkerSettings
+from worker_svc.weights.precision import Precision
 
 log = structlog.get_logger()
 
@@ -29,6 +29,7 @@ class PlanError(Exception):
 class Device(Protocol):
     limits: WorkerLimits
     max_microbatch_tokens: int
+    precision: Precision
 
     def warm_up(self) -> list[TimedStep]:
         """Compiles whatever needs it. Runs before any request, so it may write to any block."""
@@ -59,7 +60,6 @@ def open_device(settings: WorkerSettings, checkpoint: Checkpoint) -> Device:
         raise StartupError(f"{flag} is for --device cuda, not {name}")
     if folder == "cuda" and settings.cpu_kernels != "auto":
         raise StartupError("--cpu-kernels is for --device cpu, not cuda")
-    check_weights(checkpoint)
     device: Device = import_module(f"worker_svc.devices.{folder}").open_device(settings, checkpoint)
     return device
 

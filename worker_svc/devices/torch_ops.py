@@ -20,7 +20,7 @@ class Layout:
     batch: Batch
     num_decodes: int
     positions: Tensor
-    slots: Tensor
+    places: Tensor
 
 
 class TorchOps:
@@ -65,14 +65,14 @@ class TorchOps:
             q, k = self._norm(q, head_norms[0]), self._norm(k, head_norms[1])
         turn = torch.view_as_complex(shape.rotation[layout.positions, None])
         q, k = (torch.view_as_real(torch.view_as_complex(t.unflatten(2, (-1, 2))) * turn).flatten(2) for t in (q, k))
-        self.keys[layer].flatten(0, 1)[layout.slots] = k
-        self.values[layer].flatten(0, 1)[layout.slots] = v
+        self.keys[layer].flatten(0, 1)[layout.places] = k
+        self.values[layer].flatten(0, 1)[layout.places] = v
 
         result = torch.empty_like(q)
         for row, length in enumerate(batch.seq_lens.tolist()):
             tokens = slice(*batch.query_start[row : row + 2])
             blocks = torch.from_numpy(batch.block_table[row, : blocks_for(length)])
-            # Cut to the length, since unwritten slots may hold anything. [1, kv heads, length, head_dim]
+            # Cut to the length, since unwritten places may hold anything. [1, kv heads, length, head_dim]
             k, v = (c[layer, blocks].flatten(0, 1)[:length].transpose(0, 1)[None] for c in (self.keys, self.values))
             if row < layout.num_decodes:
                 # A group's heads act as the queries of one head, so that its keys are read once.

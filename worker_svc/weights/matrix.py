@@ -1,6 +1,6 @@
 """What a matrix of weights is, whatever file it came from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -25,6 +25,10 @@ class Quantized:
     @property
     def group_size(self) -> int:
         return self.values.shape[1] // self.scales.shape[1]
+
+    def __getitem__(self, rows: slice | Tensor) -> "Quantized":
+        offsets = None if self.offsets is None else self.offsets[rows]
+        return replace(self, values=self.values[rows], scales=self.scales[rows], offsets=offsets)
 
     def floats(self) -> Tensor:
         """float32 [outputs, inputs], in the inputs' own order."""

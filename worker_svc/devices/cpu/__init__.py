@@ -16,9 +16,10 @@ from worker_svc.decoder import Decoder, Ops, Shape
 from worker_svc.devices.pool import host_pool_size
 from worker_svc.devices.timing import time_steps
 from worker_svc.devices.torch_ops import TorchOps
-from worker_svc.loading import load_model
 from worker_svc.resources import available_memory
 from worker_svc.settings import WorkerSettings
+from worker_svc.weights.precision import Precision
+from worker_svc.weights.reader import loading_weights
 
 log = structlog.get_logger()
 
@@ -31,14 +32,15 @@ class CpuDevice:
     def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint) -> None:
         max_len = checkpoint.max_model_len(settings.max_model_len)
         tuned = use_tuned_kernels(settings.cpu_kernels)
-        model = load_model(checkpoint, checkpoint.dtype(settings.dtype), max_len)
-        shape = Shape.of(model)
+        self.precision = Precision(checkpoint.dtype(settings.dtype), torch.float32)
+        shape = Shape.from_checkpoint(checkpoint, max_len)
         ops: Ops[Any, Any, Any] = TorchOps(shape)
         if tuned:
             from worker_svc.devices.cpu.ops import TunedOps
 
             ops = TunedOps(shape, torch.get_num_threads())
-        self.decoder = Decoder(model, ops)
+        with loading_weights(self.precision.dtype, checkpoint.dummy):
+            self.decoder = Decoder(checkpoint.reader(self.precision.dtype), ops)
 
         num_seqs = settings.max_num_seqs or MAX_NUM_SEQS
         block_bytes = shape.block_bytes(torch.float32)

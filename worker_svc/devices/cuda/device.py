@@ -20,11 +20,12 @@ from worker_svc.devices.cuda.layout import Layout
 from worker_svc.devices.cuda.memory import does_not_fit, gibibytes, pool_size, room, weight_bytes
 from worker_svc.devices.cuda.ops import CudaOps
 from worker_svc.devices.timing import time_steps
-from worker_svc.loading import load_model
 from worker_svc.pending import Pending
 from worker_svc.sampling.sampler import logprobs
 from worker_svc.settings import WorkerSettings
 from worker_svc.slot import Slot
+from worker_svc.weights.precision import Precision
+from worker_svc.weights.reader import loading_weights
 
 log = structlog.get_logger()
 
@@ -46,6 +47,7 @@ class CudaDevice:
             settings.max_microbatch_tokens or MAX_MICROBATCH_TOKENS, self.limits.max_num_batched_tokens
         )
         dtype = _dtype(settings, checkpoint)
+        self.precision = Precision(dtype, cache_dtype=dtype)
         weights, before = weight_bytes(checkpoint, dtype), card.memory()
         if weights > room(settings, before):
             raise does_not_fit(f"the weights need {gibibytes(weights)}", settings, before)
@@ -75,10 +77,10 @@ class CudaDevice:
 
     def _load(self, checkpoint: Checkpoint, dtype: torch.dtype) -> Shape:
         card, limits = self._card, self.limits
-        model = load_model(checkpoint, dtype, limits.max_model_len, card.device.type)
-        shape = Shape.of(model)
+        shape = Shape.from_checkpoint(checkpoint, limits.max_model_len)
         self.ops = CudaOps(shape, dtype, card, limits, self.max_microbatch_tokens, checkpoint.config.vocab_size)
-        self._decoder = Decoder(model, self.ops)
+        with loading_weights(dtype, checkpoint.dummy):
+            self._decoder = Decoder(checkpoint.reader(dtype), self.ops)
         return shape
 
     def _allocate_pool(self, block_bytes: int) -> None:

@@ -13,9 +13,10 @@ from worker_svc.checkpoint import Checkpoint
 from worker_svc.devices.pool import host_pool_size
 from worker_svc.devices.spyre.followers import Followers
 from worker_svc.devices.spyre.limits import choose_shapes
-from worker_svc.devices.spyre.rank import Rank
+from worker_svc.devices.spyre.rank import Rank, weight_dtype
 from worker_svc.resources import available_memory
 from worker_svc.settings import WorkerSettings
+from worker_svc.weights.precision import Precision
 
 log = structlog.get_logger()
 
@@ -25,6 +26,7 @@ class SpyreDevice:
     max_microbatch_tokens = sys.maxsize
 
     def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint) -> None:
+        self.precision = _precision(settings, checkpoint)
         shapes = choose_shapes(settings, checkpoint)
         log.info("spyre_shapes", **asdict(shapes))
         self._followers = Followers(settings, checkpoint, shapes)
@@ -57,3 +59,10 @@ class SpyreDevice:
 
 
 open_device = SpyreDevice
+
+
+def _precision(settings: WorkerSettings, checkpoint: Checkpoint) -> Precision:
+    dtype = weight_dtype(settings)
+    # Left to itself, spyre-eager widens the checkpoint's values and computes in float32, just as cpu does.
+    is_like_cpu = settings.device == "spyre-eager" and settings.dtype == "auto"
+    return Precision(checkpoint.dtype("auto") if is_like_cpu else dtype, cache_dtype=dtype)

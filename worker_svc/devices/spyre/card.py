@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from steeple.common.settings import StartupError
-from worker_svc.devices.spyre.inputs import Inputs
-from worker_svc.devices.spyre.limits import Shapes
+from worker_svc.devices.spyre.inputs import PaddedBatch
+from worker_svc.devices.spyre.limits import CompiledSizes
 
 log = structlog.get_logger()
 
 
-def environment(shapes: Shapes, rank: int, threads: int, present: Mapping[str, str]) -> dict[str, str]:
+def environment(shapes: CompiledSizes, rank: int, threads: int, present: Mapping[str, str]) -> dict[str, str]:
     """The variables to set. The shapes always win; for the rest, what the deployment has set does."""
     defaults = {
         "COMPILATION_MODE": "offline_decoder",
@@ -44,8 +44,8 @@ def environment(shapes: Shapes, rank: int, threads: int, present: Mapping[str, s
     return {name: str(value) for name, value in (defaults | fixed).items() if name in fixed or name not in present}
 
 
-class Card:
-    def __init__(self, shapes: Shapes, rank: int) -> None:
+class SpyreRuntime:
+    def __init__(self, shapes: CompiledSizes, rank: int) -> None:
         variables = environment(shapes, rank, torch.get_num_threads(), os.environ)
         os.environ.update(variables)
         log.info("spyre_environment", rank=rank, variables=variables, compute=os.environ["FLEX_COMPUTE"])
@@ -53,7 +53,7 @@ class Card:
             import torch_sendnn  # Only now: it reads the variables as it is imported.
         except (ImportError, OSError) as error:
             raise StartupError(f"--device spyre cannot load torch_sendnn: {error}") from None
-        self._runtime = torch_sendnn
+        self._sendnn = torch_sendnn
         if platform.machine() == "s390x":
             torch.serialization.set_default_load_endianness(torch.serialization.LoadEndianness.LITTLE)
         for name in ("cache_size_limit", "accumulated_cache_size_limit"):
@@ -69,11 +69,14 @@ class Card:
         from torch.fx.experimental import _config
 
         # The flag lets a batch of 1 stay dynamic.
-        with self._runtime.warmup_mode(), _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        with self._sendnn.warmup_mode(), _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
             yield
 
 
-def mark(inputs: Inputs) -> None:
+Card = SpyreRuntime  # Its released name.
+
+
+def mark(inputs: PaddedBatch) -> None:
     static, dynamic = (1, 0) if inputs.is_decode else (0, 1)
     for tensor in (inputs.input_ids, inputs.position_ids, inputs.slot_mapping):
         torch._dynamo.mark_static(tensor, static)

@@ -17,7 +17,7 @@ import torch
 from steeple.common.logs import configure_logging, exit_at_once
 from steeple.common.ports import free_port
 from worker_svc.checkpoint import Checkpoint
-from worker_svc.devices.spyre.limits import Shapes
+from worker_svc.devices.spyre.limits import CompiledSizes
 from worker_svc.devices.spyre.rank import Rank
 from worker_svc.settings import WorkerSettings
 
@@ -25,7 +25,7 @@ log = structlog.get_logger()
 
 
 class Followers:
-    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint, shapes: Shapes) -> None:
+    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint, shapes: CompiledSizes) -> None:
         self._children: list[subprocess.Popen[bytes]] = []
         if shapes.ranks == 1:
             return

@@ -11,11 +11,11 @@ from steeple.common.blocks import BLOCK_SIZE, PADDING_BLOCK, blocks_for, round_u
 from steeple.common.spyre_shapes import batch_tkv, chunk_span, decode_padding, left_padding
 from worker_svc.batch import Batch
 from worker_svc.devices import PlanError
-from worker_svc.devices.spyre.limits import Shapes
+from worker_svc.devices.spyre.limits import CompiledSizes
 
 
 @dataclass(frozen=True)
-class Inputs:
+class PaddedBatch:
     """The forward call's tensors, all int64."""
 
     input_ids: Tensor
@@ -32,7 +32,10 @@ class Inputs:
         return self.input_ids.shape[1] == 1
 
 
-def pad(batch: Batch, shapes: Shapes) -> Inputs:
+Inputs = PaddedBatch  # Its released name.
+
+
+def pad(batch: Batch, shapes: CompiledSizes) -> PaddedBatch:
     split = batch.split(uniform=True, short_extends_decode=False)
     if split.num_prefills > 1 or (split.num_prefills and split.num_decodes):
         raise PlanError("a step is one chunk of one prompt, or one decode batch")
@@ -41,7 +44,7 @@ def pad(batch: Batch, shapes: Shapes) -> Inputs:
     return _chunk(batch, shapes.chunk) if split.num_prefills else _decode(batch, shapes)
 
 
-def _chunk(batch: Batch, width: int) -> Inputs:
+def _chunk(batch: Batch, width: int) -> PaddedBatch:
     prompt_len, end = int(batch.prefill_lens[0]), int(batch.seq_lens[0])
     start = end - batch.num_tokens
     if chunk_span(prompt_len, width, start) != (start, end):
@@ -55,13 +58,13 @@ def _chunk(batch: Batch, width: int) -> Inputs:
     token_ids[real] = batch.token_ids
     # Left pads and recomputed shared blocks write to the padding block. Right pads fill the request's last block.
     written = index >= batch.num_shared_blocks[0] * BLOCK_SIZE
-    slots = np.where(written, blocks[index.clip(0) // BLOCK_SIZE], PADDING_BLOCK) * BLOCK_SIZE + index % BLOCK_SIZE
+    places = np.where(written, blocks[index.clip(0) // BLOCK_SIZE], PADDING_BLOCK) * BLOCK_SIZE + index % BLOCK_SIZE
     table = [PADDING_BLOCK] * (left // BLOCK_SIZE) + blocks.tolist()
-    arrays = token_ids[None], (index * real)[None], slots[None], [table], [left], [left + round_up(end)]
+    arrays = token_ids[None], np.where(real, index, 0)[None], places[None], [table], [left], [left + round_up(end)]
     return _inputs(*arrays, logits_column=(end - 1) % BLOCK_SIZE if batch.wants_logits[-1] else None)
 
 
-def _decode(batch: Batch, shapes: Shapes) -> Inputs:
+def _decode(batch: Batch, shapes: CompiledSizes) -> PaddedBatch:
     lengths: list[int] = batch.seq_lens.tolist()
     size, tkv, longest = len(lengths), batch_tkv(lengths), max(lengths)
     if size > shapes.max_num_seqs or size * tkv > shapes.max_batch_tkv:
@@ -69,18 +72,18 @@ def _decode(batch: Batch, shapes: Shapes) -> Inputs:
             f"a decode of {size} x tkv {tkv} breaks the limits of {shapes.max_num_seqs} rows "
             f"and {shapes.max_batch_tkv} for their product"
         )
-    positions, slots = batch.addresses()
+    positions, places = batch.addresses()
     if (positions < batch.num_shared_blocks * BLOCK_SIZE).any():
         raise PlanError("a decode would write to a shared block")
     pads = [decode_padding(length, longest) for length in lengths]
     table = np.full((size, blocks_for(longest)), PADDING_BLOCK)
     for row, length in enumerate(lengths):
         table[row, pads[row] // BLOCK_SIZE :] = batch.block_table[row, : blocks_for(length)]
-    arrays = batch.token_ids[:, None], positions[:, None], slots[:, None], table, pads, batch.seq_lens + pads
+    arrays = batch.token_ids[:, None], positions[:, None], places[:, None], table, pads, batch.seq_lens + pads
     return _inputs(*arrays, logits_column=0)
 
 
-def _inputs(*arrays: Any, logits_column: int | None) -> Inputs:
+def _inputs(*arrays: Any, logits_column: int | None) -> PaddedBatch:
     # From lists, so that strides are the usual ones: the compiled graphs are guarded on them.
-    ids, positions, slots, table, left, tkv = (torch.tensor(np.asarray(a).tolist(), dtype=torch.int64) for a in arrays)
-    return Inputs(ids, positions, slots, table, left, tkv, logits_column)
+    ids, positions, places, table, left, tkv = (torch.tensor(np.asarray(a).tolist(), dtype=torch.int64) for a in arrays)
+    return PaddedBatch(ids, positions, places, table, left, tkv, logits_column)

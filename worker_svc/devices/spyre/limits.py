@@ -16,7 +16,7 @@ MAX_CONTEXT, MAX_SEQUENCES, MAX_BATCH_TKV = 32768, 32, 131072
 
 
 @dataclass(frozen=True)
-class Shapes:
+class CompiledSizes:
     ranks: int
     max_model_len: int
     max_num_seqs: int
@@ -33,7 +33,10 @@ class Shapes:
         return round_up(self.max_model_len)
 
 
-def choose_shapes(settings: WorkerSettings, checkpoint: Checkpoint) -> Shapes:
+Shapes = CompiledSizes  # Its released name.
+
+
+def choose_shapes(settings: WorkerSettings, checkpoint: Checkpoint) -> CompiledSizes:
     card, ranks = settings.device == "spyre", settings.tensor_parallel_size
     if settings.max_microbatch_tokens or (card and settings.cpu_kernels != "auto"):
         raise StartupError("--max-microbatch-tokens and --cpu-kernels do not apply to Spyre, whose shapes are fixed")
@@ -69,7 +72,7 @@ def choose_shapes(settings: WorkerSettings, checkpoint: Checkpoint) -> Shapes:
     blocks = settings.num_kv_blocks
     if card:
         blocks = _card_pool(blocks or listed.get("blocks"), compiled, sequences, volume)
-    return Shapes(ranks, length, sequences, chunk, volume, blocks, model.get("name"), bool(listed))
+    return CompiledSizes(ranks, length, sequences, chunk, volume, blocks, model.get("name"), bool(listed))
 
 
 def _card_pool(asked: int | None, length: int, sequences: int, volume: int) -> int:

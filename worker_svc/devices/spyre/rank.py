@@ -18,9 +18,9 @@ from worker_svc.batch import Batch
 from worker_svc.checkpoint import Checkpoint
 from worker_svc.devices.cpu import use_tuned_kernels
 from worker_svc.devices.spyre import fast_attention
-from worker_svc.devices.spyre.card import Card, mark
+from worker_svc.devices.spyre.card import SpyreRuntime, mark
 from worker_svc.devices.spyre.inputs import pad
-from worker_svc.devices.spyre.limits import Shapes
+from worker_svc.devices.spyre.limits import CompiledSizes
 from worker_svc.devices.timing import lone_row
 from worker_svc.loading import load_model
 from worker_svc.settings import WorkerSettings
@@ -51,17 +51,17 @@ def weight_dtype(settings: WorkerSettings) -> torch.dtype:
 
 
 class Rank:
-    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint, shapes: Shapes, rank: int = 0) -> None:
+    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint, shapes: CompiledSizes, rank: int = 0) -> None:
         self._shapes, self._dtype = shapes, weight_dtype(settings)
-        self._card = Card(shapes, rank) if settings.device == "spyre" else None
-        self.attention_name = "spyre_paged_attn" if self._card else fast_attention.NAME
+        self._runtime = SpyreRuntime(shapes, rank) if settings.device == "spyre" else None
+        self.attention_name = "spyre_paged_attn" if self._runtime else fast_attention.NAME
         sharding = {"distributed_strategy": "tp", "group": _join_group(rank, shapes.ranks)} if shapes.ranks > 1 else {}
         module = _Float32Logits(load_model(checkpoint, self._dtype, shapes.compiled_len, **sharding))
         if self._dtype == torch.float32 and use_tuned_kernels(settings.cpu_kernels):
             from worker_svc.devices.spyre.fast_linear import pack_linears
 
             pack_linears(module.model, checkpoint.dtype("auto"))
-        self._model = self._card.compile(module) if self._card else module
+        self._model = self._runtime.compile(module) if self._runtime else module
         config = checkpoint.config
         self._vocab_size, self._num_layers = config.vocab_size, config.num_hidden_layers
         self._block_shape = BLOCK_SIZE, max(1, config.num_key_value_heads // shapes.ranks), checkpoint.head_dim
@@ -80,8 +80,8 @@ class Rank:
         self.cache = [(zeros(), zeros()) for _ in range(self._num_layers)]
 
     def warm_up(self) -> list[TimedStep]:
-        if self._card:
-            with self._card.tracing():
+        if self._runtime:
+            with self._runtime.tracing():
                 self._prefill_and_decode(seed=0)
         steps = self._prefill_and_decode(seed=1)  # On a card, this loads the two programs.
         self.allocate_cache(len(self.cache[0][0]))
@@ -90,7 +90,7 @@ class Rank:
     @torch.no_grad()  # Not inference_mode, which the card does not support.
     def forward(self, batch: Batch) -> Tensor:
         inputs = pad(batch, self._shapes)
-        if self._card:
+        if self._runtime:
             mark(inputs)
         logits: Tensor
         logits, self.cache = self._model(

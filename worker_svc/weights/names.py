@@ -1,0 +1,83 @@
+"""What each kind of file calls the decoder's tensors, and which of them a config calls for."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Names:
+    """Each is followed by .weight or .bias."""
+
+    embedding: str
+    final_norm: str
+    head: str
+    layer: str  # Goes before those below, with the layer's number.
+    attention_norm: str
+    qkv: tuple[str, str, str]
+    head_norms: tuple[str, str]
+    output: str
+    mlp_norm: str
+    gate_up: tuple[str, ...]
+    down: str
+    # RoPE turns element i of a head with element i + head_dim / 2, where the decoder turns adjacent ones.
+    turns_halves: bool
+
+
+TRANSFORMERS = Names(
+    embedding="model.embed_tokens",
+    final_norm="model.norm",
+    head="lm_head",
+    layer="model.layers.{}.",
+    attention_norm="input_layernorm",
+    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    head_norms=("self_attn.q_norm", "self_attn.k_norm"),
+    output="self_attn.o_proj",
+    mlp_norm="post_attention_layernorm",
+    gate_up=("mlp.gate_proj", "mlp.up_proj"),
+    down="mlp.down_proj",
+    turns_halves=True,
+)
+GRANITE_4 = replace(TRANSFORMERS, gate_up=("shared_mlp.input_linear",), down="shared_mlp.output_linear")
+FMS = Names(
+    embedding="base_model.embedding",
+    final_norm="base_model.dec_norm",
+    head="head",
+    layer="base_model.layers.{}.",
+    attention_norm="ln",
+    qkv=("attn.in_proj.query", "attn.in_proj.key", "attn.in_proj.value"),
+    head_norms=("attn.in_proj.q_norm", "attn.in_proj.k_norm"),
+    output="attn.dense",
+    mlp_norm="ff_ln",
+    gate_up=("ff_sub_layer.wg", "ff_sub_layer.w1"),
+    down="ff_sub_layer.w2",
+    turns_halves=False,
+)
+
+
+def expected_shapes(config: Any, names: Names, head_dim: int, mlp_width: int) -> dict[str, tuple[int, ...]]:
+    """Of every tensor, the head included. A family's config can carry keys that its model ignores."""
+    family, hidden = config.model_type, config.hidden_size
+    queries, keys = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
+    attention = dict(zip(names.qkv, [(queries, hidden), (keys, hidden), (keys, hidden)], strict=True))
+    attention[names.output] = hidden, queries
+    mlp = dict.fromkeys(names.gate_up, (2 * mlp_width // len(names.gate_up), hidden))
+    mlp[names.down] = hidden, mlp_width
+    norms = {names.attention_norm: (hidden,), names.mlp_norm: (hidden,)}
+    if family == "qwen3":
+        norms |= dict.fromkeys(names.head_norms, (head_dim,))
+
+    layer: dict[str, tuple[int, ...]] = {f"{name}.weight": shape for name, shape in (norms | attention | mlp).items()}
+    if family != "mistral" and config.attention_bias:
+        layer |= {f"{name}.bias": shape[:1] for name, shape in attention.items()}
+    if family in ("llama", "granite") and config.mlp_bias:
+        layer |= {f"{name}.bias": shape[:1] for name, shape in mlp.items()}
+
+    table = config.vocab_size, hidden
+    shapes = {
+        f"{names.embedding}.weight": table,
+        f"{names.head}.weight": table,
+        f"{names.final_norm}.weight": (hidden,),
+    }
+    for index in range(config.num_hidden_layers):
+        shapes |= {names.layer.format(index) + name: shape for name, shape in layer.items()}
+    return shapes

@@ -1,0 +1,118 @@
+"""Hands the decoder its weights a slab at a time, so that the peak is the packed model and not a second copy of it."""
+
+import errno
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from math import lcm
+from typing import Any, NamedTuple
+
+import structlog
+import torch
+from torch import Tensor
+
+from steeple.common.settings import StartupError
+from worker_svc.weights.matrix import Weight
+from worker_svc.weights.names import FMS, Names
+from worker_svc.weights.stored import ALL, Stored
+
+log = structlog.get_logger()
+
+SLAB_ELEMENTS = 1 << 21
+SLAB_ROW_MULTIPLE = 64
+
+
+class Multipliers(NamedTuple):
+    """Granite's."""
+
+    embedding: float = 1.0
+    residual: float = 1.0
+    logits_divisor: float = 1.0
+
+    @classmethod
+    def of(cls, config: Any) -> "Multipliers":
+        keys = "embedding_multiplier", "residual_multiplier", "logits_scaling"
+        return cls(*(float(getattr(config, key, 1)) for key in keys))
+
+
+@dataclass(frozen=True)
+class WeightReader:
+    tensors: dict[str, Stored]
+    names: Names
+    num_layers: int
+    head_dim: int
+    multipliers: Multipliers
+    dtype: torch.dtype | None = None  # For floats. None leaves each as it is stored.
+
+    @classmethod
+    def of(cls, model: Any) -> "WeightReader":
+        """Reads from an fms model."""
+        tensors = {
+            name: Stored(tuple(p.shape), str(p.dtype), p.data.__getitem__) for name, p in model.named_parameters()
+        }
+        head_dim = model.base_model.layers[0].attn.emb_kq_per_head
+        return cls(tensors, FMS, model.config.nlayers, head_dim, Multipliers.of(model.config))
+
+    def has(self, module: str) -> bool:
+        return f"{module}.weight" in self.tensors
+
+    def matrix(self, *modules: str) -> tuple[Iterator[Weight], Tensor | None]:
+        """The arguments of `Ops.matrix`, for these modules side by side."""
+        slabs = chain.from_iterable(self._slabs(f"{module}.weight") for module in modules)
+        if f"{modules[0]}.bias" not in self.tensors:
+            return slabs, None
+        return slabs, torch.cat([self._vector(f"{module}.bias") for module in modules])
+
+    def norm(self, module: str) -> Tensor:
+        return self._vector(f"{module}.weight")
+
+    def floats(self, name: str) -> Tensor:
+        """A whole tensor, in the file's order."""
+        weight = self.tensors[name].read(ALL)
+        return self._cast(name, weight if isinstance(weight, Tensor) else weight.floats())
+
+    def _vector(self, name: str) -> Tensor:
+        vector = self.floats(name)
+        return vector[self._paired(len(vector))] if self._is_turned(name) else vector
+
+    def _slabs(self, name: str) -> Iterator[Weight]:
+        stored = self.tensors[name]
+        outputs, inputs = stored.shape
+        multiple = lcm(SLAB_ROW_MULTIPLE, self.head_dim)  # Whole heads, whose rows may have to be reordered.
+        height = max(1, SLAB_ELEMENTS // inputs // multiple) * multiple
+        for first in range(0, outputs, height):
+            slab = stored.read(slice(first, min(first + height, outputs)))
+            if self._is_turned(name):
+                slab = slab[self._paired(slab.shape[0])]
+            yield self._cast(name, slab) if isinstance(slab, Tensor) else slab
+
+    def _cast(self, name: str, weight: Tensor) -> Tensor:
+        if not weight.is_floating_point():
+            raise StartupError(f"the weight {name} holds integers ({self.tensors[name].format}) and has no scales")
+        return weight.to(self.dtype or weight.dtype)
+
+    def _is_turned(self, name: str) -> bool:
+        """Whether its rows are queries or keys in another order than the decoder's."""
+        module = name.rpartition(".")[0]
+        return self.names.turns_halves and module.endswith((*self.names.qkv[:2], *self.names.head_norms))
+
+    def _paired(self, count: int) -> Tensor:
+        """Rows 0, half, 1, half + 1, ... of each head."""
+        return torch.arange(count).view(-1, 2, self.head_dim // 2).transpose(1, 2).flatten()
+
+
+@contextmanager
+def loading_weights(dtype: torch.dtype | None, random: bool) -> Iterator[None]:
+    """Logs a load, and names a lack of the host's memory, which each allocator reports in its own way."""
+    log.info("loading_weights", dtype=str(dtype or "as stored").removeprefix("torch."), random=random)
+    started = time.monotonic()
+    try:
+        yield
+    except (MemoryError, OSError, RuntimeError) as error:
+        is_enomem = getattr(error, "errno", None) == errno.ENOMEM or "allocate memory" in str(error)
+        if isinstance(error, MemoryError) or is_enomem:
+            raise StartupError(f"the host ran out of memory while loading the weights: {error}") from None
+        raise
+    log.info("loaded_weights", seconds=round(time.monotonic() - started, 1))
