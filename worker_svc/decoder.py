@@ -1,5 +1,6 @@
 """The transformer, written once over the few operations that a device supplies."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from steeple.common.blocks import BLOCK_SIZE
 from worker_svc.batch import Batch
 from worker_svc.checkpoint import Checkpoint
+from worker_svc.weights.matrix import Weight
 from worker_svc.weights.reader import WeightReader
 
 Array = TypeVar("Array")  # Activations, [tokens, width].
@@ -65,8 +67,11 @@ def _rotation(frequencies: Tensor, max_len: int) -> Tensor:
 
 
 class Ops(Protocol[Array, Matrix, Layout]):
-    def matrix(self, weights: list[Tensor], bias: Tensor | None) -> Matrix:
-        """Stores [outputs, inputs] weights as one matrix, their outputs side by side."""
+    def matrix(self, weights: Iterable[Weight], bias: Tensor | None) -> Matrix:
+        """Stores slabs of [outputs, inputs] as one matrix, their outputs side by side. They may differ in format.
+
+        Each is read as it is asked for. Its outputs are a multiple of 64, unless it ends a matrix of the checkpoint.
+        """
 
     def vector(self, weight: Tensor) -> Array:
         """Stores a norm's weight."""

@@ -11,7 +11,7 @@ GPU_MEMORY_UTILIZATION = 0.9
 class WorkerSettings(SchedulerClientSettings):
     """Where a default is None, the device and the model decide."""
 
-    model: str = flag(DEFAULT_MODEL, "A name on the Hugging Face hub, or a folder.")
+    model: str = flag(DEFAULT_MODEL, "A name on the Hugging Face hub, a folder, a .gguf file, or NAME:Q4_K_M.")
     port: int = port_flag(0, "gRPC port for the scheduler to call. 0 picks a free one.")
     advertise_host: str | None = flag(None, "Where the scheduler reaches this worker. [default: where it calls from]")
     served_model_name: str | None = flag(None, "The model's name for clients. [default: MODEL]")
@@ -50,3 +50,9 @@ class WorkerSettings(SchedulerClientSettings):
         aliases=("VLLM_DT_MAX_BATCH_TKV_LIMIT",),
     )
     tensor_parallel_size: int = flag(1, "On Spyre, the cards that this worker spans.", minimum=1, maximum=64)
+    quantization: str | None = flag(None, "Round a float checkpoint while loading it.", choices=("int8", "int4"))
+    kv_cache_dtype: str = flag(
+        "auto",
+        "Type of the KV cache; on the CPU, auto is float16 for a quantized model and otherwise float32.",
+        choices=("auto", "float32", "float16", "bfloat16"),
+    )

@@ -2,13 +2,18 @@
 
 import json
 import random
+from dataclasses import replace
 from functools import lru_cache
 
+import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.support import tokenizers
 from tests.support.tokenizers import END_OF_TURN, EOS, VOCAB_SIZE
+from worker_svc.checkpoint import open_checkpoint
+from worker_svc.devices.timing import lone_row
+from worker_svc.settings import WorkerSettings
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"
@@ -71,6 +76,10 @@ def write_checkpoint(folder, family="llama", dtype=torch.bfloat16, seed=0, **ove
     return folder
 
 
+def opened(model, **options):
+    return open_checkpoint(WorkerSettings(model=str(model), **options))
+
+
 def ids(count, seed=0):
     return random.Random(f"{count}/{seed}").choices(range(256), k=count)
 
@@ -89,6 +98,13 @@ def assert_matches(folder, engine, requests):
     for request in requests:
         expected = reference_logits(folder, request.tokens[:-1], request.num_generated)
         torch.testing.assert_close(engine.logits(request), expected, atol=2e-4, rtol=0)
+
+
+def assert_near(device, reference, num_tokens=40):
+    """Their logits differ by no more than rounding activations and the cache explains. A wrong weight gives about 1."""
+    batch = replace(lone_row(ids(num_tokens)), wants_logits=np.ones(num_tokens, bool))
+    ours, theirs = device.forward(batch).cpu(), reference.forward(batch)
+    assert (ours - theirs).norm() / theirs.norm() < 0.1
 
 
 @lru_cache(maxsize=1000)

@@ -10,21 +10,15 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from steeple.common.settings import StartupError
-from tests.support.checkpoints import assert_matches, ids, write_checkpoint
+from tests.support.checkpoints import assert_matches, ids, opened, write_checkpoint
 from tests.support.engine import Engine, load
 from tests.support.hub import publish
-from worker_svc.checkpoint import open_checkpoint
 from worker_svc.decoder import Decoder, Shape
 from worker_svc.devices.timing import lone_row
 from worker_svc.devices.torch_ops import TorchOps
 from worker_svc.loading import load_model
-from worker_svc.settings import WorkerSettings
 
 DEVICES = ["cpu", "spyre-eager"]
-
-
-def opened(model):
-    return open_checkpoint(WorkerSettings(model=str(model)))
 
 
 def assert_serves(folder, expected, device):

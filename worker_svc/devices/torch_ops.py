@@ -1,6 +1,8 @@
 """The decoder's operations in plain torch: the portable path, and the reference for every kernel."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +11,16 @@ from torch import Tensor
 from steeple.common.blocks import BLOCK_SIZE, blocks_for
 from worker_svc.batch import Batch
 from worker_svc.decoder import Shape
+from worker_svc.weights.matrix import Quantized, Weight, as_floats, take_rows
 
-Matrix = tuple[Tensor, Tensor | None]
 # A weight is widened this many elements at a time, so that the float32 copy stays in the processor's cache.
 WIDEN_ELEMENTS = 1 << 19
+ACTIVATION_GROUP = 32
+
+
+class Matrix(NamedTuple):
+    parts: list[Weight]  # Each has a few of the outputs.
+    bias: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -23,15 +31,29 @@ class Layout:
     places: Tensor
 
 
-class TorchOps:
-    """Weights keep their type; activations and the cache are float32."""
+def round_activations(x: Tensor) -> Tensor:
+    """What is left of them after they are rounded to int8, in groups that share a step."""
+    groups = x.reshape(len(x), -1, ACTIVATION_GROUP)
+    largest = groups.abs().amax(2, keepdim=True)
+    # A number over a tensor would be computed with the tensor's reciprocal, and rounded twice.
+    per_unit = torch.where(largest == 0, 0, largest.new_tensor(127) / largest)
+    return ((groups * per_unit).round() * (largest / 127)).flatten(1)
 
-    def __init__(self, shape: Shape) -> None:
-        self._shape = shape
+
+class TorchOps:
+    """Weights keep their type, and activations are float32. A quantized matrix multiplies rounded activations."""
+
+    def __init__(self, shape: Shape, cache_dtype: torch.dtype = torch.float32) -> None:
+        self._shape, self._cache_dtype = shape, cache_dtype
         self.keys = self.values = torch.empty(0)
 
-    def matrix(self, weights: list[Tensor], bias: Tensor | None) -> Matrix:
-        return weights[0] if len(weights) == 1 else torch.cat(weights), bias
+    def matrix(self, weights: Iterable[Weight], bias: Tensor | None) -> Matrix:
+        parts: list[Weight] = []
+        for weight in weights:
+            outputs, inputs = weight.shape
+            height = max(1, WIDEN_ELEMENTS // inputs)
+            parts += [take_rows(weight, slice(first, first + height)) for first in range(0, outputs, height)]
+        return Matrix(parts, bias)
 
     def vector(self, weight: Tensor) -> Tensor:
         return weight.float()
@@ -39,19 +61,34 @@ class TorchOps:
     def allocate_cache(self, num_blocks: int) -> None:
         shape = self._shape
         size = shape.num_layers, num_blocks, BLOCK_SIZE, shape.num_kv_heads, shape.head_dim
-        self.keys, self.values = torch.empty(size), torch.empty(size)
+        self.keys, self.values = torch.empty(2, *size, dtype=self._cache_dtype)
 
     def layout(self, batch: Batch) -> Layout:
         return Layout(batch, batch.split().num_decodes, *map(torch.from_numpy, batch.addresses()))
 
     def embed(self, table: Matrix, layout: Layout) -> Tensor:
-        return table[0][torch.from_numpy(layout.batch.token_ids)].float()
+        ids, first = torch.from_numpy(layout.batch.token_ids), 0
+        result = torch.empty(len(ids), table.parts[0].shape[1])
+        for part in table.parts:
+            inside = (ids >= first) & (ids < first + part.shape[0])
+            if inside.any():
+                result[inside] = as_floats(take_rows(part, ids[inside] - first)).float()
+            first += part.shape[0]
+        return result
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        weight, bias = matrix
-        parts = weight.split(max(1, WIDEN_ELEMENTS // weight.shape[1]))
-        result = torch.cat([F.linear(x, part.float()) for part in parts], dim=1)
-        return result if bias is None else result + bias
+        # By the identity of an order, which all the parts of a source matrix share.
+        rounded: dict[int, Tensor] = {}
+        products = []
+        for part in matrix.parts:
+            if isinstance(part, Quantized):
+                if id(part.order) not in rounded:
+                    rounded[id(part.order)] = round_activations(x if part.order is None else x[:, part.order])
+                products.append(F.linear(rounded[id(part.order)], replace(part, order=None).floats()))
+            else:
+                products.append(F.linear(x, part.float()))
+        result = torch.cat(products, dim=1)
+        return result if matrix.bias is None else result + matrix.bias
 
     def add_norm(self, residual: Tensor | None, x: Tensor, scale: float, weight: Tensor) -> tuple[Tensor, Tensor]:
         residual = x * scale if residual is None else residual.add_(x, alpha=scale)
@@ -65,8 +102,8 @@ class TorchOps:
             q, k = self._norm(q, head_norms[0]), self._norm(k, head_norms[1])
         turn = torch.view_as_complex(shape.rotation[layout.positions, None])
         q, k = (torch.view_as_real(torch.view_as_complex(t.unflatten(2, (-1, 2))) * turn).flatten(2) for t in (q, k))
-        self.keys[layer].flatten(0, 1)[layout.places] = k
-        self.values[layer].flatten(0, 1)[layout.places] = v
+        self.keys[layer].flatten(0, 1)[layout.places] = k.to(self._cache_dtype)
+        self.values[layer].flatten(0, 1)[layout.places] = v.to(self._cache_dtype)
 
         result = torch.empty_like(q)
         for row, length in enumerate(batch.seq_lens.tolist()):
@@ -74,6 +111,7 @@ class TorchOps:
             blocks = torch.from_numpy(batch.block_table[row, : blocks_for(length)])
             # Cut to the length, since unwritten places may hold anything. [1, kv heads, length, head_dim]
             k, v = (c[layer, blocks].flatten(0, 1)[:length].transpose(0, 1)[None] for c in (self.keys, self.values))
+            k, v = k.float(), v.float()
             if row < layout.num_decodes:
                 # A group's heads act as the queries of one head, so that its keys are read once.
                 query, mask = q[tokens].view(1, shape.num_kv_heads, -1, shape.head_dim), None
@@ -89,7 +127,7 @@ class TorchOps:
 
     def logits(self, x: Tensor, head: Matrix, layout: Layout) -> Tensor:
         x = x[torch.from_numpy(layout.batch.wants_logits)]
-        return self.linear(x, head) if len(x) else x.new_empty(0, len(head[0]))
+        return self.linear(x, head) if len(x) else x.new_empty(0, sum(part.shape[0] for part in head.parts))
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.rms_norm(x, weight.shape, weight, self._shape.norm_eps)

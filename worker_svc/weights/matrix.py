@@ -26,13 +26,10 @@ class Quantized:
     def group_size(self) -> int:
         return self.values.shape[1] // self.scales.shape[1]
 
-    def __getitem__(self, rows: slice | Tensor) -> "Quantized":
-        offsets = None if self.offsets is None else self.offsets[rows]
-        return replace(self, values=self.values[rows], scales=self.scales[rows], offsets=offsets)
-
     def floats(self) -> Tensor:
         """float32 [outputs, inputs], in the inputs' own order."""
-        weight = (self.values.float() - self.zero).unflatten(1, (-1, self.group_size)) * self.scales[..., None]
+        weight: Tensor = self.values.float().unflatten(1, (-1, self.group_size))
+        weight.sub_(self.zero).mul_(self.scales[..., None])
         if self.offsets is not None:
             weight += self.offsets[..., None]
         return weight.flatten(1) if self.order is None else weight.flatten(1)[:, self.order.argsort()]
@@ -40,3 +37,18 @@ class Quantized:
 
 # Plain floats are a tensor of [outputs, inputs].
 Weight = Tensor | Quantized
+
+
+def as_floats(weight: Weight) -> Tensor:
+    return weight if isinstance(weight, Tensor) else weight.floats()
+
+
+def take_rows(weight: Weight, rows: slice | Tensor) -> Weight:
+    def take(tensor: Tensor) -> Tensor:
+        # index_select copies whole rows, several times faster than indexing does.
+        return tensor[rows] if isinstance(rows, slice) else tensor.index_select(0, rows)
+
+    if isinstance(weight, Tensor):
+        return take(weight)
+    offsets = None if weight.offsets is None else take(weight.offsets)
+    return replace(weight, values=take(weight.values), scales=take(weight.scales), offsets=offsets)

@@ -38,6 +38,22 @@ TRANSFORMERS = Names(
     turns_halves=True,
 )
 GRANITE_4 = replace(TRANSFORMERS, gate_up=("shared_mlp.input_linear",), down="shared_mlp.output_linear")
+GGUF = Names(
+    embedding="token_embd",
+    final_norm="output_norm",
+    head="output",
+    layer="blk.{}.",
+    attention_norm="attn_norm",
+    qkv=("attn_q", "attn_k", "attn_v"),
+    head_norms=("attn_q_norm", "attn_k_norm"),
+    output="attn_output",
+    mlp_norm="ffn_norm",
+    gate_up=("ffn_gate", "ffn_up"),
+    down="ffn_down",
+    turns_halves=False,
+)
+# llama.cpp's converter reorders the rows of Q and K in the other families only.
+GGUF_QWEN_3 = replace(GGUF, turns_halves=True)
 FMS = Names(
     embedding="base_model.embedding",
     final_norm="base_model.dec_norm",

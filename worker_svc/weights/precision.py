@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
+from steeple.common.settings import StartupError
+from worker_svc.settings import WorkerSettings
+
 
 @dataclass(frozen=True)
 class Precision:
@@ -13,3 +16,14 @@ class Precision:
 
     def fingerprint(self, of_files: str) -> str:
         return hashlib.sha256(f"{of_files} {self.dtype} {self.cache_dtype}".encode()).hexdigest()
+
+
+def require_cache_dtype(settings: WorkerSettings, dtype: torch.dtype, device: str) -> torch.dtype:
+    """For a device whose cache can only have the type that it computes in."""
+    name = str(dtype).removeprefix("torch.")
+    if settings.kv_cache_dtype not in ("auto", name):
+        raise StartupError(
+            f"--kv-cache-dtype {settings.kv_cache_dtype} is not possible on {device}, "
+            f"whose cache has the type that it computes in: {name} (--dtype)"
+        )
+    return dtype

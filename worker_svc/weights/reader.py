@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from steeple.common.settings import StartupError
-from worker_svc.weights.matrix import Weight
+from worker_svc.weights.matrix import Weight, as_floats, take_rows
 from worker_svc.weights.names import FMS, Names
 from worker_svc.weights.stored import ALL, Stored
 
@@ -70,8 +70,7 @@ class WeightReader:
 
     def floats(self, name: str) -> Tensor:
         """A whole tensor, in the file's order."""
-        weight = self.tensors[name].read(ALL)
-        return self._cast(name, weight if isinstance(weight, Tensor) else weight.floats())
+        return self._cast(name, as_floats(self.tensors[name].read(ALL)))
 
     def _vector(self, name: str) -> Tensor:
         vector = self.floats(name)
@@ -85,8 +84,13 @@ class WeightReader:
         for first in range(0, outputs, height):
             slab = stored.read(slice(first, min(first + height, outputs)))
             if self._is_turned(name):
-                slab = slab[self._paired(slab.shape[0])]
-            yield self._cast(name, slab) if isinstance(slab, Tensor) else slab
+                slab = take_rows(slab, self._paired(slab.shape[0]))
+            if isinstance(slab, Tensor):
+                yield self._cast(name, slab)
+            elif slab.scales.sum().isfinite() and (slab.offsets is None or slab.offsets.sum().isfinite()):
+                yield slab
+            else:
+                raise StartupError(f"the weight {name} is damaged: it holds NaN or infinity")
 
     def _cast(self, name: str, weight: Tensor) -> Tensor:
         if not weight.is_floating_point():

@@ -31,10 +31,12 @@ MAX_MICROBATCH_TOKENS = 256
 class CpuDevice:
     def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint) -> None:
         max_len = checkpoint.max_model_len(settings.max_model_len)
-        tuned = use_tuned_kernels(settings.cpu_kernels)
-        self.precision = Precision(checkpoint.dtype(settings.dtype), torch.float32)
+        self.precision = _precision(settings, checkpoint)
+        cache_dtype = self.precision.cache_dtype
+        has_kernels = cache_dtype == torch.float32 and not checkpoint.quantization
+        tuned = use_tuned_kernels(settings.cpu_kernels) and has_kernels
         shape = Shape.from_checkpoint(checkpoint, max_len)
-        ops: Ops[Any, Any, Any] = TorchOps(shape)
+        ops: Ops[Any, Any, Any] = TorchOps(shape, cache_dtype)
         if tuned:
             from worker_svc.devices.cpu.ops import TunedOps
 
@@ -43,7 +45,7 @@ class CpuDevice:
             self.decoder = Decoder(checkpoint.reader(self.precision.dtype), ops)
 
         num_seqs = settings.max_num_seqs or MAX_NUM_SEQS
-        block_bytes = shape.block_bytes(torch.float32)
+        block_bytes = shape.block_bytes(cache_dtype)
         num_blocks = host_pool_size(settings, max_len, num_seqs, block_bytes, available_memory())
         ops.allocate_cache(num_blocks)
         log.info("kv_pool", blocks=num_blocks, megabytes=num_blocks * block_bytes >> 20, tuned_kernels=tuned)
@@ -64,6 +66,14 @@ class CpuDevice:
 
 
 open_device = CpuDevice
+
+
+def _precision(settings: WorkerSettings, checkpoint: Checkpoint) -> Precision:
+    # A GGUF file has no one type: its norms are float32 whatever its matrices are.
+    dtype = None if checkpoint.gguf and settings.dtype == "auto" else checkpoint.dtype(settings.dtype)
+    if settings.kv_cache_dtype != "auto":
+        return Precision(dtype, getattr(torch, settings.kv_cache_dtype))
+    return Precision(dtype, torch.float16 if checkpoint.quantization else torch.float32)
 
 
 def use_tuned_kernels(choice: str) -> bool:

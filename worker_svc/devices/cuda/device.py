@@ -24,7 +24,7 @@ from worker_svc.pending import Pending
 from worker_svc.sampling.sampler import logprobs
 from worker_svc.settings import WorkerSettings
 from worker_svc.slot import Slot
-from worker_svc.weights.precision import Precision
+from worker_svc.weights.precision import Precision, require_cache_dtype
 from worker_svc.weights.reader import loading_weights
 
 log = structlog.get_logger()
@@ -47,7 +47,7 @@ class CudaDevice:
             settings.max_microbatch_tokens or MAX_MICROBATCH_TOKENS, self.limits.max_num_batched_tokens
         )
         dtype = _dtype(settings, checkpoint)
-        self.precision = Precision(dtype, cache_dtype=dtype)
+        self.precision = Precision(dtype, cache_dtype=require_cache_dtype(settings, dtype, "cuda"))
         weights, before = weight_bytes(checkpoint, dtype), card.memory()
         if weights > room(settings, before):
             raise does_not_fit(f"the weights need {gibibytes(weights)}", settings, before)

@@ -8,6 +8,9 @@ from steeple.common.settings import StartupError
 from worker_svc.checkpoint import Checkpoint
 from worker_svc.devices.pool import Room, choose_pool_size
 from worker_svc.settings import GPU_MEMORY_UTILIZATION, WorkerSettings
+from worker_svc.weights.matrix import Quantized
+from worker_svc.weights.reader import SLAB_ROW_MULTIPLE
+from worker_svc.weights.stored import Stored
 
 # Allowances for what torch does not count. The driver's own figure would include other workers on the card.
 CONTEXT_BYTES = 768 << 20
@@ -48,9 +51,19 @@ def layer_parameters(checkpoint: Checkpoint) -> int:
 
 
 def weight_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
-    config = checkpoint.config
-    tables: int = config.vocab_size * config.hidden_size * (1 if config.tie_word_embeddings else 2)
-    return (layer_parameters(checkpoint) + tables) * dtype.itemsize
+    """Of the matrices, as the card holds them."""
+    matrices = [tensor for tensor in checkpoint.reader(dtype).tensors.values() if len(tensor.shape) == 2]
+    return sum(matrix.shape[0] * _row_bytes(matrix, dtype) for matrix in matrices)
+
+
+def _row_bytes(matrix: Stored, dtype: torch.dtype) -> int:
+    inputs = matrix.shape[1]
+    # A few rows show how a quantized matrix is grouped.
+    sample = matrix.read(slice(0, SLAB_ROW_MULTIPLE)) if matrix.bits else None
+    if not isinstance(sample, Quantized):
+        return inputs * dtype.itemsize
+    halves = sample.scales.shape[1] * (1 if sample.offsets is None else 2)
+    return (inputs // 2 if sample.bits <= 4 else inputs) + halves * torch.float16.itemsize
 
 
 def pool_size(settings: WorkerSettings, max_len: int, num_seqs: int, block_bytes: int, memory: Memory) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 import structlog
 from torch import Tensor
 
+from steeple.common.settings import StartupError
 from steeple.v1.scheduler_pb2 import TimedStep, WorkerLimits
 from worker_svc.batch import Batch
 from worker_svc.checkpoint import Checkpoint
@@ -16,7 +17,7 @@ from worker_svc.devices.spyre.limits import choose_shapes
 from worker_svc.devices.spyre.rank import Rank, weight_dtype
 from worker_svc.resources import available_memory
 from worker_svc.settings import WorkerSettings
-from worker_svc.weights.precision import Precision
+from worker_svc.weights.precision import Precision, require_cache_dtype
 
 log = structlog.get_logger()
 
@@ -62,7 +63,10 @@ open_device = SpyreDevice
 
 
 def _precision(settings: WorkerSettings, checkpoint: Checkpoint) -> Precision:
-    dtype = weight_dtype(settings)
+    if checkpoint.quantization or checkpoint.gguf:
+        kind = f"quantized weights ({checkpoint.quantization})" if checkpoint.quantization else "GGUF files"
+        raise StartupError(f"--device {settings.device} does not run {kind}; give it float safetensors")
+    dtype = require_cache_dtype(settings, weight_dtype(settings), settings.device)
     # Left to itself, spyre-eager widens the checkpoint's values and computes in float32, just as cpu does.
     is_like_cpu = settings.device == "spyre-eager" and settings.dtype == "auto"
     return Precision(checkpoint.dtype("auto") if is_like_cpu else dtype, cache_dtype=dtype)

@@ -1,0 +1,136 @@
+"""A model in GGUF: finds its parts, and turns its metadata into the config that transformers would have."""
+
+import re
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from steeple.common.settings import StartupError
+from worker_svc.weights.files import Files
+from worker_svc.weights.gguf_file import FLOAT_TYPES, GgufFile, Metadata, read_gguf
+from worker_svc.weights.names import GGUF
+from worker_svc.weights.stored import ALL, Stored
+
+# Mistral's files call themselves llama, and those of dense Granite 4 granite.
+ARCHITECTURES = ("llama", "granite", "qwen3")
+# Llama 3.1's RoPE scaling comes as a tensor, with a divisor for each frequency.
+ROPE_DIVISORS = "rope_freqs.weight"
+_PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+
+
+def fetch_tagged(files: Files, tag: str) -> Path:
+    """The file whose name ends in a tag such as Q4_K_M, or its first part."""
+    offered = gguf_names(files)
+    stems = {name: _PART.sub("", name)[: -len(".gguf")] for name in offered}
+    matching = [name for name in offered if re.search(rf"(^|[-._/]){re.escape(tag)}$", stems[name], re.IGNORECASE)]
+    if len(matching) != 1:
+        problem = "several GGUF files" if matching else "no GGUF file"
+        raise StartupError(f"{files.model} has {problem} for {tag}; it has {', '.join(matching or offered) or 'none'}")
+    return files.fetch(_parts(matching[0])) / matching[0]
+
+
+def gguf_names(files: Files) -> list[str]:
+    """One name for each model. An mmproj file is an image encoder."""
+    names = {_parts(name)[0] for name in files if name.lower().endswith(".gguf") and "mmproj" not in name.lower()}
+    return sorted(names)
+
+
+def read_parts(path: Path) -> GgufFile:
+    """Any part of a split file stands for them all. The first has the metadata."""
+    paths = [path.with_name(name) for name in _parts(path.name)]
+    parts = [read_gguf(part) for part in paths]
+    whole = GgufFile(parts[0].metadata, {}, {})
+    for index, part in enumerate(parts):
+        number, count = part.metadata.get("split.no", int, 0), max(1, part.metadata.get("split.count", int, 1))
+        if (number, count) != (index, len(parts)):
+            named = f"part {index + 1} of {len(parts)}" if len(parts) > 1 else "a whole file"
+            raise StartupError(f"{paths[index]} is part {number + 1} of {count}, but is named as {named}")
+        if twice := whole.tensors.keys() & part.tensors.keys():
+            raise StartupError(f"the weight {min(twice)} is in {paths[index]} and in another part too")
+        whole.tensors.update(part.tensors)
+        whole.samples.update(part.samples)
+    return whole
+
+
+def gguf_config(metadata: Metadata, tensors: dict[str, Stored]) -> Any:
+    family = metadata.get("general.architecture", str)
+    if family not in ARCHITECTURES:
+        raise StartupError(
+            f"{metadata.path} has the architecture {family}, which is not supported; "
+            f"Steeple serves {', '.join(ARCHITECTURES)}"
+        )
+    if unsupported := _unsupported(metadata, family):
+        raise StartupError(f"{metadata.path} cannot be computed correctly: {unsupported} is not supported")
+
+    def size(key: str, default: int | None = None) -> int:
+        value = metadata.values.get(f"{family}.{key}", default)
+        # It may be given for each layer.
+        sizes = set(value) if isinstance(value, list) else {metadata.get(f"{family}.{key}", int, default)}
+        if len(sizes) != 1 or min(sizes) < 1:
+            raise StartupError(f"{family}.{key} in {metadata.path} must be one positive size, not {value}")
+        return int(sizes.pop())
+
+    def number(key: str, default: float | None = None) -> float:
+        return metadata.get(f"{family}.{key}", float, default)
+
+    hidden, heads = size("embedding_length"), size("attention.head_count")
+    head_dim, kv_heads = size("attention.key_length", hidden // heads), size("attention.head_count_kv", heads)
+    if size("rope.dimension_count", head_dim) != head_dim or head_dim % 2:
+        raise StartupError(f"{metadata.path} cannot be computed correctly: RoPE on a part of a head is not supported")
+    if heads % kv_heads:
+        raise StartupError(f"{metadata.path} has {kv_heads} KV heads, which do not divide its {heads} heads")
+    rope: dict[str, Any] = {"rope_theta": number("rope.freq_base", 10000.0)}
+    if divisors := tensors.get(ROPE_DIVISORS):
+        if divisors.shape != (head_dim // 2,) or divisors.format not in FLOAT_TYPES:
+            raise StartupError(f"{ROPE_DIVISORS} in {metadata.path} must hold {head_dim // 2} floats")
+        rope["divisors"] = divisors.read(ALL)
+    embedding, first_layer = tensors.get(f"{GGUF.embedding}.weight"), GGUF.layer.format(0)
+    vocabulary = metadata.get("tokenizer.ggml.tokens", list, [])
+    formats = {tensor.format for tensor in tensors.values() if len(tensor.shape) == 2}
+    return SimpleNamespace(
+        model_type=family,
+        vocab_size=len(vocabulary) or (embedding.shape[0] if embedding else 0),
+        hidden_size=hidden,
+        intermediate_size=size("expert_shared_feed_forward_length", size("feed_forward_length")),
+        num_hidden_layers=size("block_count"),
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        head_dim=head_dim,
+        max_position_embeddings=size("context_length"),
+        sliding_window=metadata.get(f"{family}.attention.sliding_window", int, 0),
+        rms_norm_eps=number("attention.layer_norm_rms_epsilon"),
+        rope_parameters=rope,
+        attention_bias=f"{first_layer}{GGUF.qkv[0]}.bias" in tensors,
+        mlp_bias=f"{first_layer}{GGUF.down}.bias" in tensors,
+        tie_word_embeddings=f"{GGUF.head}.weight" not in tensors,
+        # 0 means that there is none.
+        attention_multiplier=number("attention.scale", 0.0),
+        embedding_multiplier=number("embedding_scale", 0.0) or 1.0,
+        residual_multiplier=number("residual_scale", 0.0) or 1.0,
+        logits_scaling=number("logit_scale", 0.0) or 1.0,
+        dtype=FLOAT_TYPES.get(formats.pop(), torch.bfloat16) if len(formats) == 1 else torch.bfloat16,
+    )
+
+
+def _unsupported(metadata: Metadata, family: str) -> str | None:
+    """The first feature that the decoder would ignore, of those that leave no tensor behind."""
+    own = {key.removeprefix(f"{family}."): value for key, value in metadata.values.items()}
+    factor = own.get("rope.scaling.factor") or own.get("rope.scale_linear") or 1
+    scaling = own.get("rope.scaling.type", "none" if factor == 1 else "linear")
+    kind = own.get("general.type", "model")
+    found = {
+        f"a file of the type {kind}": kind != "model",
+        "mixture of experts (expert_count)": bool(own.get("expert_count")),
+        f"the RoPE scaling {scaling}": scaling != "none",
+        "attention without RoPE": family == "granite" and not own.get("rope.scaling.finetuned", True),
+        "an embedding model (pooling_type)": bool(own.get("pooling_type")) or not own.get("attention.causal", True),
+    }
+    return next((feature for feature, present in found.items() if present), None)
+
+
+def _parts(name: str) -> list[str]:
+    if not (match := _PART.search(name)) or int(match[1]) == 0:
+        return [name]
+    return [_PART.sub(f"-{number:05}-of-{match[1]}", name) for number in range(1, int(match[1]) + 1)]

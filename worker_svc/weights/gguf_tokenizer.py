@@ -1,0 +1,144 @@
+"""Rebuilds a model's own tokenizer from the vocabulary in its GGUF file."""
+
+from typing import Any, NamedTuple
+
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from steeple.common.settings import StartupError
+from steeple.v1.scheduler_pb2 import Model
+from worker_svc.weights.gguf_file import Metadata
+
+# A file has no room for the list of ids that end an answer, so they are also known by their spelling.
+END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end_of_text|>", "<|endoftext|>")
+_TEMPLATE_VARIABLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
+
+_CONTRACTIONS, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_SYMBOLS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_GPT_4 = rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
+_QWEN = rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
+_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+
+
+class _Splitting(NamedTuple):
+    """How a byte-level tokenizer cuts text into words. A file holds only its name."""
+
+    patterns: tuple[str, ...]
+    whole_words: bool = False  # A word that is in the vocabulary is one token, whatever the merges say.
+    adds_bos: bool = False  # Unless the file says.
+    composes_accents: bool = False
+
+
+SPLITTINGS = {
+    "gpt-2": _Splitting((_GPT_2,)),
+    **dict.fromkeys(("smollm", "refact", "starcoder"), _Splitting((r"\p{N}", _GPT_2))),
+    **dict.fromkeys(("dbrx", "smaug-bpe"), _Splitting((_GPT_4,))),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _Splitting((_GPT_4,), whole_words=True, adds_bos=True)),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting((_QWEN,), composes_accents=True)),
+    "tekken": _Splitting((_TEKKEN,), whole_words=True, adds_bos=True),
+}
+
+
+def describe_vocabulary(metadata: Metadata) -> Model:
+    """The parts of a model's description that come from its tokenizer."""
+    model, tokens = Model(), metadata.get("tokenizer.ggml.tokens", list, [])
+    roles = {role: _token_id(metadata, role, tokens) for role in (*_TEMPLATE_VARIABLES.values(), "eot", "eom")}
+    ends = {roles["eos"], roles["eot"], roles["eom"]}
+    if tokens:
+        try:
+            tokenizer = _tokenizer(metadata, tokens, roles)
+        except StartupError:
+            raise
+        except Exception as error:  # The library raises nothing narrower.
+            raise StartupError(f"cannot load the tokenizer in {metadata.path}: {error}") from None
+        model.tokenizer_json = tokenizer.to_str()
+        ends |= {id for id, token in tokenizer.get_added_tokens_decoder().items() if token.content in END_TOKENS}
+        for variable, role in _TEMPLATE_VARIABLES.items():
+            if (token_id := roles[role]) is not None:
+                model.special_tokens[variable] = tokens[token_id]
+    for key in metadata.values:
+        if f"{key}.".startswith("tokenizer.chat_template."):
+            name = key.removeprefix("tokenizer.chat_template").lstrip(".")
+            model.chat_templates[name or "default"] = metadata.get(key, str)
+    model.eos_token_ids.extend(sorted(end for end in ends if end is not None))
+    return model
+
+
+def _token_id(metadata: Metadata, role: str, tokens: list[str]) -> int | None:
+    token_id = metadata.get(f"tokenizer.ggml.{role}_token_id", int, -1)
+    return token_id if 0 <= token_id < len(tokens) else None
+
+
+def _tokenizer(metadata: Metadata, tokens: list[str], roles: dict[str, int | None]) -> Any:
+    types = metadata.get("tokenizer.ggml.token_type", list, [TokenType.NORMAL] * len(tokens))
+    typed = list(zip(tokens, types, strict=True))
+    # Ids that only fill up the embedding get made-up tokens.
+    while typed[-1][1] == TokenType.UNUSED:
+        typed.pop()
+    vocabulary = {token: index for index, (token, _) in enumerate(typed)}
+
+    kind = metadata.get("tokenizer.ggml.model", str)
+    if kind == "gpt2":
+        splitting = _splitting(metadata)
+        tokenizer, adds_bos = _byte_level(metadata, vocabulary, splitting), splitting.adds_bos
+    elif kind == "llama":
+        tokenizer, adds_bos = _sentencepiece(metadata, vocabulary, types), True
+    else:
+        raise StartupError(f"{metadata.path} has a tokenizer of the kind {kind}, which is not supported")
+
+    added = [(token, type) for token, type in typed if type in (*_SPECIAL, TokenType.USER_DEFINED)]
+    tokenizer.add_tokens([AddedToken(token, normalized=False, special=type in _SPECIAL) for token, type in added])
+    pieces, specials = ["$A"], []
+    if metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos) and (bos := roles["bos"]) is not None:
+        pieces.insert(0, "bos")
+        specials.append({"id": "bos", "ids": [bos], "tokens": [tokens[bos]]})
+    if metadata.get("tokenizer.ggml.add_eos_token", bool, False) and (eos := roles["eos"]) is not None:
+        pieces.append("eos")
+        specials.append({"id": "eos", "ids": [eos], "tokens": [tokens[eos]]})
+    tokenizer.post_processor = processors.TemplateProcessing(single=pieces, special_tokens=specials)
+    return tokenizer
+
+
+def _splitting(metadata: Metadata) -> _Splitting:
+    name = metadata.get("tokenizer.ggml.pre", str)
+    if name not in SPLITTINGS:
+        raise StartupError(
+            f"{metadata.path} has the pre-tokenizer {name}, which is not supported; Steeple has {', '.join(SPLITTINGS)}"
+        )
+    return SPLITTINGS[name]
+
+
+def _byte_level(metadata: Metadata, vocabulary: dict[str, int], splitting: _Splitting) -> Any:
+    merges = [tuple(merge.split(" ")) for merge in metadata.get("tokenizer.ggml.merges", list)]
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words))
+    if splitting.composes_accents:
+        tokenizer.normalizer = normalizers.NFC()
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _sentencepiece(metadata: Metadata, vocabulary: dict[str, int], types: list[int]) -> Any:
+    """SentencePiece joins the two neighbours that make the best-scored piece, so any cut of a piece is a merge."""
+    scores = metadata.get("tokenizer.ggml.scores", list)
+    pieces = [piece for piece, index in vocabulary.items() if types[index] == TokenType.NORMAL]
+    merges = []
+    for piece in sorted(pieces, key=lambda piece: -scores[vocabulary[piece]]):
+        cuts = [(piece[:cut], piece[cut:]) for cut in range(len(piece) - 1, 0, -1)]
+        merges += [(left, right) for left, right in cuts if left in vocabulary and right in vocabulary]
+    unknown = next((piece for piece, index in vocabulary.items() if types[index] == TokenType.UNKNOWN), None)
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if metadata.get("tokenizer.ggml.add_space_prefix", bool, True):
+        # Before each stretch of text between special tokens, even one that starts with a space.
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), tokenizer.normalizer])
+        steps.append(decoders.Strip(" ", left=1))
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer

@@ -1,0 +1,102 @@
+"""What GPTQ, AWQ and compressed-tensors share: integers packed into words, and a scale for each group of inputs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steeple.common.settings import StartupError
+from worker_svc.weights.matrix import Quantized, Weight
+from worker_svc.weights.stored import ALL, Stored
+
+# Those that divide a byte.
+PACKED_BITS = (2, 4, 8)
+
+
+def unpack(words: Tensor, bits: int) -> Tensor:
+    """Each row's int32 words as the values that they hold, lowest bits first."""
+    packed = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
+    return torch.stack([packed >> shift & 2**bits - 1 for shift in range(0, 8, bits)], dim=2).flatten(1)
+
+
+def words_for(count: int, bits: int) -> int:
+    return -(-count * bits // 32)
+
+
+class Module:
+    """Takes the tensors of one quantized layer out of a checkpoint's, and checks each against the others."""
+
+    def __init__(self, tensors: dict[str, Stored], name: str) -> None:
+        self._tensors, self.name = tensors, name
+
+    def has(self, part: str) -> bool:
+        return f"{self.name}.{part}" in self._tensors
+
+    def shape(self, part: str, rank: int) -> tuple[int, ...]:
+        shape = self.find(part).shape
+        if len(shape) != rank:
+            raise StartupError(f"{self.name}.{part} has the shape {list(shape)}, and should have {rank} dimensions")
+        return shape
+
+    def take(self, part: str, *shapes: tuple[int, ...], formats: tuple[str, ...] = ()) -> Callable[[Any], Tensor]:
+        """What reads it, once it is known to have one of these shapes and formats."""
+        stored, name = self.find(part), f"{self.name}.{part}"
+        if stored.shape not in shapes:
+            raise StartupError(
+                f"{name} has the shape {list(stored.shape)}, but quantization_config calls for {list(shapes[0])}"
+            )
+        if formats and stored.format not in formats:
+            raise StartupError(f"{name} is of type {stored.format}, but quantization_config calls for {formats[0]}")
+        return self._tensors.pop(name).read  # type: ignore[return-value]  # A safetensors file holds plain tensors.
+
+    def find(self, part: str) -> Stored:
+        if not self.has(part):
+            raise StartupError(f"the checkpoint lacks {self.name}.{part}, which quantization_config calls for")
+        return self._tensors[f"{self.name}.{part}"]
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """Which group each input of a matrix is in."""
+
+    of_input: Tensor
+
+    @classmethod
+    def consecutive(cls, inputs: int, size: int) -> "Grouping":
+        return cls(torch.arange(inputs) // size)
+
+    @classmethod
+    def listed(cls, module: Module, part: str, inputs: int, num_groups: int) -> "Grouping":
+        """With act-order, a group's inputs lie anywhere."""
+        of_input = module.take(part, (inputs,), formats=("I32", "I64"))(ALL).long()
+        if of_input.min() < 0 or of_input.max() >= num_groups:
+            raise StartupError(f"{module.name}.{part} names a group outside the {num_groups} that have scales")
+        return cls(of_input)
+
+    @cached_property
+    def order(self) -> Tensor | None:
+        return None if (self.of_input.diff() >= 0).all() else self.of_input.argsort(stable=True)
+
+    @cached_property
+    def run(self) -> int:
+        """The groups may differ in size, as when the last is short. Then they are cut into equal runs."""
+        common = gcd(*self.of_input.bincount().tolist())
+        return common if common % 32 == 0 else gcd(common, 16)
+
+    @property
+    def suits_devices(self) -> bool:
+        return len(self.of_input) % 32 == 0 and self.run % 16 == 0
+
+    def weight(self, values: Tensor, bits: int, scales: Tensor, zeros: Tensor | None) -> Weight:
+        """(values - zeros) * scales, where no zeros mean the middle of the values' range."""
+        middle, of_run = 2 ** (bits - 1), self.of_input.sort().values[:: self.run]
+        scales, offsets = scales.float()[:, of_run], None
+        if zeros is not None and (zeros != middle).any():
+            offsets = (middle - zeros.float()[:, of_run]) * scales
+        values = values.contiguous() if self.order is None else values.index_select(1, self.order)
+        weight = Quantized(values, bits, middle, scales, offsets, self.order)
+        return weight if self.suits_devices else weight.floats()
