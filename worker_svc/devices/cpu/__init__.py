@@ -1,4 +1,4 @@
-"""The CPU: weights as stored, float32 arithmetic, and a KV pool sized from the memory that is left."""
+"""The CPU: weights as stored, float32 or integer arithmetic, and a KV pool sized from the memory that is left."""
 
 import platform
 from importlib.util import find_spec
@@ -33,14 +33,13 @@ class CpuDevice:
         max_len = checkpoint.max_model_len(settings.max_model_len)
         self.precision = _precision(settings, checkpoint)
         cache_dtype = self.precision.cache_dtype
-        has_kernels = cache_dtype == torch.float32 and not checkpoint.quantization
-        tuned = use_tuned_kernels(settings.cpu_kernels) and has_kernels
+        tuned = use_tuned_kernels(settings.cpu_kernels)
         shape = Shape.from_checkpoint(checkpoint, max_len)
         ops: Ops[Any, Any, Any] = TorchOps(shape, cache_dtype)
         if tuned:
             from worker_svc.devices.cpu.ops import TunedOps
 
-            ops = TunedOps(shape, torch.get_num_threads())
+            ops = TunedOps(shape, torch.get_num_threads(), cache_dtype)
         with loading_weights(self.precision.dtype, checkpoint.dummy):
             self.decoder = Decoder(checkpoint.reader(self.precision.dtype), ops)
 

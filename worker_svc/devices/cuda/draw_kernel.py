@@ -139,7 +139,7 @@ def _highest_bar(
         found = tl.where(tl.sum(low) >= target, 1, 0)
         found = tl.where(tl.sum(middle) >= target, 2, found)
         bits += tl.where(tl.sum(high) >= target, 3, found) << shift
-    return bits.to(tl.float32, bitcast=True)
+    return tl.cast(bits, tl.float32, bitcast=True)
 
 
 @triton.jit

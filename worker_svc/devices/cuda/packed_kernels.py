@@ -33,7 +33,7 @@ def multiply(
     factor = tl.load(factors + rows)[:, None]
     # The weights are the left operand, since tensor cores take that one from registers.
     total = tl.zeros((TILE_OUTPUTS, TILE_TOKENS), tl.float32)
-    for step in range(num_steps * share // tl.num_programs(2), num_steps * (share + 1) // tl.num_programs(2)):
+    for step in range(share * num_steps // tl.num_programs(2), (share + 1) * num_steps // tl.num_programs(2)):
         for half in tl.static_range(2):
             inputs = (2 * step + half) * SPAN + tl.arange(0, SPAN)[:, None]
             right = tl.load(x + tokens * INPUTS + inputs, (tokens < num_tokens) & (inputs < INPUTS), 0.0)
