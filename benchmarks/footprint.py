@@ -18,8 +18,10 @@ def peak(pid: int) -> float:
 
 
 def main(model: str, *lengths: str) -> None:
-    folder = Path(snapshot_download(model, allow_patterns=["*.safetensors"]))
-    size = sum(path.stat().st_size for path in folder.glob("*.safetensors")) / MB
+    files = [Path(model)]
+    if not files[0].is_file():
+        files = list(Path(snapshot_download(model, allow_patterns=["*.safetensors"])).glob("*.safetensors"))
+    size = sum(path.stat().st_size for path in files) / MB
     with new_stack() as stack:
         started = perf_counter()
         stack.start(model, scheduler={"enable_prefix_caching": False})

@@ -27,6 +27,7 @@ SCHEMA_VERSION = 1
 FIGURES = {
     "decode_tokens_per_second": ("decode tokens/s", 1),
     "output_tokens_per_second": ("output tokens/s", 1),
+    "prompt_tokens_per_second": ("prompt tokens/s", 1),
     "seconds": ("seconds", 1),
     "ttft_seconds": ("first token, s", 1),
     "itl_seconds": ("inter-token, ms", 1000),
@@ -69,7 +70,7 @@ class Custom:
     "names",
     multiple=True,
     type=click.Choice([*STANDARD, "custom"]),
-    help="May be repeated. [default: the standard four, or custom if any of its flags is given]",
+    help="May be repeated. [default: all but custom, or custom if any of its flags is given]",
 )
 def bench(servers: tuple[str, ...], names: tuple[str, ...], **values: Any) -> None:
     """Measure SERVERS, each [NAME=]URL, where URL is http://HOST:PORT or grpc://HOST:PORT. [default: localhost:8000]"""

@@ -14,6 +14,7 @@ from worker_svc.checkpoint import open_checkpoint
 from worker_svc.devices.cuda.card import Card
 from worker_svc.devices.cuda.memory import layer_parameters
 from worker_svc.settings import WorkerSettings
+from worker_svc.weights.rounding import BITS, GROUP
 
 DTYPE = torch.bfloat16
 # The bytes copied, far more than any cache holds, and the rows of the product.
@@ -29,9 +30,10 @@ class Floors:
     layer_parameters: int
     head_parameters: int
     kv_bytes_per_token: int
+    bytes_per_parameter: float = DTYPE.itemsize
 
     def decode_seconds(self, batch_size: int, context: float) -> float:
-        weights = (self.layer_parameters + self.head_parameters) * DTYPE.itemsize
+        weights = (self.layer_parameters + self.head_parameters) * self.bytes_per_parameter
         return (weights + batch_size * context * self.kv_bytes_per_token) / self.bytes_per_second
 
     def run_seconds(self, group: Group, concurrency: int) -> float:
@@ -58,6 +60,8 @@ def measure_floors(worker: WorkerSettings) -> Floors:
         layer_parameters(checkpoint),
         config.vocab_size * config.hidden_size,
         2 * config.num_hidden_layers * config.num_key_value_heads * checkpoint.head_dim * DTYPE.itemsize,
+        # A group of integers shares one float16 scale.
+        BITS[worker.quantization] / 8 + 2 / GROUP if worker.quantization else DTYPE.itemsize,
     )
 
 

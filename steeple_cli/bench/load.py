@@ -20,6 +20,7 @@ class Trace:
     sent: float
     chunks: list[float]
     num_tokens: int
+    prompt_len: int = 0
 
 
 async def run_workload(
@@ -38,7 +39,7 @@ async def run_workload(
         if count != call.output_len or not times:
             raise BenchError(f"it generated {count} of {call.output_len} tokens; it must honour ignore_eos")
         on_request()
-        return Trace(call.group, sent - began, [time - began for time in times], count)
+        return Trace(call.group, sent - began, [time - began for time in times], count, len(call.prompt))
 
     tasks = [asyncio.create_task(one(call)) for call in calls]
     try:
@@ -58,6 +59,7 @@ def figures(traces: list[Trace]) -> dict[str, float | None]:
     return {
         "seconds": seconds,
         "output_tokens_per_second": sum(trace.num_tokens for trace in traces) / seconds,
+        "prompt_tokens_per_second": sum(trace.prompt_len for trace in traces) / seconds,
         "decode_tokens_per_second": median(speeds) if speeds else None,
         "ttft_seconds": fmean(trace.chunks[0] - trace.sent for trace in newcomers),
         "itl_seconds": median(gaps) if gaps else None,

@@ -47,6 +47,7 @@ STANDARD = {
     workload.name: workload
     for workload in (
         Workload("solo", (Group(1, 128, 128),), ("decode_tokens_per_second", *LATENCIES)),
+        Workload("prefill", (Group(1, 512, 1),), ("prompt_tokens_per_second", "ttft_seconds")),
         Workload("batch", (Group(32, 256, 128),), ("output_tokens_per_second", *LATENCIES), concurrency=16),
         Workload("stall", (Group(4, 32, 256), Group(2, 2048, 1, (1.5, 2.0))), LATENCIES[::-1]),
         Workload("prefix", (Group(8, 32, 32),), ("seconds", *LATENCIES), prefix_len=2048),

@@ -14,10 +14,11 @@ def bench(*arguments):
 
 
 def test_pauses_are_the_streams_and_first_tokens_the_newcomers():
-    traces = [Trace(0, 0, [1, 1.5, 2, 5], 4), Trace(1, 1.5, [4.5], 1), Trace(1, 2, [8], 1)]
+    traces = [Trace(0, 0, [1, 1.5, 2, 5], 4), Trace(1, 1.5, [4.5], 1, 100), Trace(1, 2, [8], 1)]
     assert figures(traces) == {
         "seconds": 8,
         "output_tokens_per_second": 0.75,
+        "prompt_tokens_per_second": 12.5,
         "decode_tokens_per_second": 0.75,
         "ttft_seconds": 4.5,
         "itl_seconds": 0.5,
