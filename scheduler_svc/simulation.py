@@ -45,7 +45,7 @@ def simulate(scenario: Scenario) -> Iterator[dict[str, Any]]:
     while upcoming or core.waiting or replica.sequences:
         plan = core.plan(replica, step)
         step += 1
-        outputs = core.complete(replica, Result(plan.step, [OUTPUT_TOKEN] * sum(plan.samples)), step) if plan else []
+        outputs = core.complete(replica, Result(plan.step, [OUTPUT_TOKEN] * plan.num_samples), step) if plan else []
         plan = plan or Plan(step, step)
         arrive(step)
         lengths = [start + 1 for start in plan.starts[: plan.num_decodes]]

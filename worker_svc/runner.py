@@ -122,9 +122,14 @@ def _lay_out(plan: ExecuteRequest, slots: list[Slot]) -> tuple[Batch, list[Slot 
     rows = zip(slots, plan.starts, plan.counts, plan.samples, strict=True)
     for row, (slot, start, count, samples) in enumerate(rows):
         token_ids += slot.tokens[start : start + count]
-        scoring = slot.wants_prompt_logprobs
-        wants_logits += [scoring] * (count - 1) + [scoring or samples]
-        scored += [slot] * (scoring * (count - samples)) + [None] * samples
+        if slot.wants_prompt_logprobs:
+            # Each position scores the prompt's next token, apart from the last, which has none to score.
+            wants_logits += [True] * count
+            scored += [slot] * (count - 1 if samples else count)
+        else:
+            wants_logits += [False] * (count - 1) + [samples]
+        if samples:
+            scored.append(None)
         query_start.append(len(token_ids))
         seq_lens.append(start + count)
         table[row, : len(slot.blocks)] = slot.blocks

@@ -17,19 +17,28 @@ class InterleavedPolicy:
 
     def fill(self, plan: Plan, offers: Iterator[Request]) -> None:
         self._decoders = [s for s in self._decoders if s.request.sequence is s and not s.is_spent]
-        num_paused = sum(1 for sequence in self._decoders if sequence.num_missed)
-        may_prefill = not num_paused and not (self._config.interleave and self._after_chunk and self._decoders)
-        # With only paused requests left, one prompt may start, but not two in a row: that could starve them.
-        may_admit = may_prefill or (num_paused == len(self._decoders) and not self._after_chunk)
-
-        if sequence := next((s for s in self._replica.sequences if not s.decoding), None):
-            sequence = sequence if may_prefill else None
-        elif may_admit:
-            sequence = self._replica.admit_next(plan, offers)
-        if sequence:
+        if sequence := self._next_to_prefill(plan, offers):
             self._chunk(plan, sequence)
         elif self._decoders:
             self._decode(plan)
+
+    def _next_to_prefill(self, plan: Plan, offers: Iterator[Request]) -> Sequence | None:
+        """One prompt at a time: the one that has begun, or else a new one. None leaves the step to the decoders."""
+        for sequence in self._replica.sequences:
+            if not sequence.decoding:
+                return None if self._decoders_go_first() else sequence
+        # With only paused requests left, one prompt may start, but not two in a row: that could starve them.
+        only_paused_left = all(sequence.num_missed for sequence in self._decoders)
+        if only_paused_left and not self._after_chunk:
+            return self._replica.admit_next(plan, offers)
+        return None if self._decoders_go_first() else self._replica.admit_next(plan, offers)
+
+    def _decoders_go_first(self) -> bool:
+        if not self._decoders:
+            return False
+        if any(sequence.num_missed for sequence in self._decoders):
+            return True
+        return self._config.interleave and self._after_chunk
 
     def _chunk(self, plan: Plan, sequence: Sequence) -> None:
         start, end = chunk_span(sequence.num_known, self._replica.limits.max_num_batched_tokens, sequence.num_computed)

@@ -36,6 +36,10 @@ class Plan:
     def slots(self) -> list[int]:
         return [sequence.slot for sequence in self.sequences]
 
+    @property
+    def num_samples(self) -> int:
+        return self.samples.count(True)
+
     def add_decodes(self, sequences: list[Sequence]) -> None:
         self.num_decodes = len(sequences)
         self.sequences = list(sequences)
@@ -52,7 +56,8 @@ class Plan:
         self.counts.append(count)
         sequence.num_computed += count
         sequence.decoding = sequence.num_computed == sequence.num_known
-        sequence.num_known += sequence.decoding
+        if sequence.decoding:
+            sequence.num_known += 1  # The token that this row samples.
         self.samples.append(sequence.decoding)
 
     def work(self) -> Work:

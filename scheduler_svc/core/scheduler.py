@@ -113,7 +113,7 @@ class Scheduler:
         """Applies the result of the worker's oldest plan."""
         if not replica.in_flight or result.step != replica.in_flight[0].step:
             raise ValueError(f"the result of step {result.step} is out of order")
-        if len(result.token_ids) != sum(replica.in_flight[0].samples):
+        if len(result.token_ids) != replica.in_flight[0].num_samples:
             raise ValueError(f"step {result.step} sampled the wrong number of tokens")
         before = replica.clocks
         plan = replica.end_step(now, result.seconds)
@@ -122,11 +122,13 @@ class Scheduler:
         position = -1
         rows = zip(plan.sequences, plan.starts, plan.counts, plan.samples, strict=True)
         for row, (sequence, start, count, samples) in enumerate(rows):
-            position += samples
+            if samples:
+                position += 1
             request = sequence.request
             if request.sequence is not sequence:
                 continue  # It ended or was preempted after this plan left.
-            request.timeline.num_prefill_chunks += row >= plan.num_decodes
+            if row >= plan.num_decodes:
+                request.timeline.num_prefill_chunks += 1
             if samples and position in result.errors:
                 end, error = result.errors[position]
                 outputs.append(self.finish(request, end, now, error))

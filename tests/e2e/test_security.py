@@ -103,4 +103,4 @@ def test_binding_beyond_loopback_without_credentials_warns(host, secret, warns):
 
     with capture_logs() as events:
         asyncio.run(bind())
-    assert [event["remedy"] for event in events] == ["set --api-key"] * warns
+    assert [event["remedy"] for event in events] == (["set --api-key"] if warns else [])

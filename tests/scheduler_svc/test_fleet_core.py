@@ -20,7 +20,8 @@ def closed_loop(h, prompts, concurrency, max_tokens=16):
         h.step()
         steps += 1
         for replica in busy:
-            busy[replica] += bool(replica.sequences)
+            if replica.sequences:
+                busy[replica] += 1
     h.run()
     return [count / steps for count in busy.values()]
 

@@ -73,7 +73,8 @@ class Harness:
         for request, token, _ in outputs:
             assert not self.endings[request.id], "news of a request that has ended"
             self.streams[request.id] += [] if token is None else [token]
-            self.endings[request.id] += request.end is not None
+            if request.end is not None:
+                self.endings[request.id] += 1
 
     def audit(self):
         for replica in self.workers:
