@@ -34,7 +34,7 @@ class Fleet:
         self._max_model_len = 0
 
     def mismatch(self, model: pb.Model) -> str | None:
-        """Why a worker with this model cannot join. The first worker sets the model for the scheduler's life."""
+        """Why a worker with this model cannot join. The first to attach sets the model for the scheduler's life."""
         ours = self.model
         if ours is None or model == ours:
             return None
@@ -45,7 +45,6 @@ class Fleet:
         return f"this fleet's model {ours.name} has another tokenizer, chat template or end-of-sequence ids"
 
     def attach(self, worker: pb.AnnounceRequest, address: str) -> None:
-        self.model = self.model or worker.model
         if worker.worker_id not in self._links:
             self._links[worker.worker_id] = asyncio.create_task(self._link(worker, address))
 
@@ -99,6 +98,10 @@ class Fleet:
             del self._links[worker.worker_id]
 
     async def _run(self, worker: pb.AnnounceRequest, address: str, call: Any) -> None:
+        # Another model's worker may have attached since this one announced itself. Its next try is then refused.
+        if reason := self.mismatch(worker.model):
+            raise ValueError(reason)
+        self.model = self.model or worker.model
         replica = self._core.add_worker(worker.worker_id, Limits(**fields_of(worker.limits)))
         replica.cost.start_from({step.num_tokens: step.seconds for step in worker.timed_steps})
         plans = self._dispatcher.plan_queues[replica] = PlanQueue()
