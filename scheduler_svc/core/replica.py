@@ -10,6 +10,7 @@ from scheduler_svc.core.config import Limits
 from scheduler_svc.core.plan import Admission, Plan
 from scheduler_svc.core.request import Request, Sequence
 from scheduler_svc.core.step_cost import StepCost, Work
+from scheduler_svc.core.suspects import may_join
 from scheduler_svc.core.timeline import Clocks
 from steeple.common.blocks import BLOCK_SIZE, blocks_for
 from steeple.common.spyre_shapes import chunk_span
@@ -39,12 +40,24 @@ class Replica:
         self.sequences: list[Sequence] = []  # Oldest first.
         self.in_flight: deque[Plan] = deque()
         self.releases: list[int] = []
+        # Prompt tokens that it has yet to compute, in flight or not.
+        self.backlog = 0
         self.last_result = float("-inf")
         self.clocks = Clocks()
         self._prefix_caching = prefix_caching
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
         # Blocks that an admitted sequence is about to compute.
         self._promised: dict[bytes, Sequence] = {}
+        # Those of its requests that came with strikes. Nearly always none.
+        self._struck: set[Request] = set()
+
+    @property
+    def num_requests(self) -> int:
+        return self.limits.max_num_seqs - len(self._free_slots)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.sequences or self.in_flight or self.releases)
 
     @property
     def num_paused(self) -> int:
@@ -65,6 +78,7 @@ class Replica:
         elapsed, plan = now - self.step_started, self.in_flight.popleft()
         self.last_result = now
         self.totals.num_steps += 1
+        self.backlog -= sum(plan.counts[plan.num_decodes :])
         if plan.sequences:
             work, decode = self.work(plan), elapsed
             if work.prefill_tokens:
@@ -76,25 +90,37 @@ class Replica:
         return plan
 
     def can_serve(self, request: Request) -> bool:
-        needed = len(request.tokens) + 1 if request.open_ended else request.max_len
-        return needed <= self.capacity and not (self.limits.fixed_shapes and request.needs_every_position)
+        if self.limits.fixed_shapes and request.needs_every_position:
+            return False
+        return request.capacity_needed <= self.capacity
 
     def accepts(self, request: Request) -> bool:
         return self.can_serve(request) and not self.draining
 
-    @property
-    def hosts_suspect(self) -> bool:
-        """Then nobody joins it, so that a further death is blamed on the right request."""
-        return any(sequence.request.is_suspect for sequence in self.sequences)
+    def welcomes(self, request: Request) -> bool:
+        """False where a further death could then not be blamed on the right request."""
+        if not (self._struck or request.strikes):
+            return True
+        self._struck = {member for member in self._struck if member.has_strikes}
+        return may_join(request, self._struck)
 
     def match(self, request: Request) -> list[int]:
         return self.pool.match(request.reusable_hashes()) if self._prefix_caching else []
 
-    def forecast(self, request: Request) -> tuple[int, bool]:
-        """The tokens that the request would still need here, and whether that counts on blocks not yet written."""
-        hashes = request.reusable_hashes() if self._prefix_caching else []
-        found = bisect_left(hashes, True, key=lambda key: key not in self.pool and key not in self._promised)
-        return len(request.tokens) - found * BLOCK_SIZE, found > 0 and hashes[found - 1] not in self.pool
+    def count_cached(self, hashes: list[bytes]) -> int:
+        """How many of these leading blocks it has, or is about to write."""
+        if not hashes or self._lacks(hashes[0]):  # The usual answer.
+            return 0
+        return bisect_left(hashes, True, key=self._lacks)
+
+    def is_writing_prefix(self, request: Request) -> bool:
+        """Whether the request would find more in the cache a moment later."""
+        hashes = request.reusable_hashes() if self._promised else []
+        found = self.count_cached(hashes)
+        return found > 0 and hashes[found - 1] not in self.pool
+
+    def _lacks(self, block_hash: bytes) -> bool:
+        return block_hash not in self.pool and block_hash not in self._promised
 
     def fits(self, request: Request, hit: list[int]) -> bool:
         """Whether its blocks fit beside those that others have yet to take. A hit that is in use costs nothing.
@@ -127,6 +153,9 @@ class Replica:
         sequence = Sequence(request, self.id, slot, list(hit), start, len(request.tokens), max_len, len(hit))
         request.sequence = sequence
         self.sequences.append(sequence)
+        self.backlog += len(request.tokens) - start
+        if request.has_strikes:
+            self._struck.add(request)
         plan.admissions.append(Admission(slot, request, request.tokens.tolist(), hit))
         if self._prefix_caching:
             for key in request.block_hashes()[len(hit) :]:
@@ -137,9 +166,9 @@ class Replica:
             timeline.scheduled, timeline.num_cached_tokens = plan.issued, start
             self.totals.prompt_tokens += request.prompt_len
             self.totals.cached_tokens += start
-        elif timeline.worker != self.id and timeline.num_migrations:
+        elif request.displaced:
             self.totals.num_migrations += 1
-        timeline.worker = self.id
+        timeline.worker, request.displaced = self.id, False
         return sequence
 
     def grow(self, plan: Plan, sequence: Sequence, num_tokens: int) -> None:
@@ -163,6 +192,9 @@ class Replica:
             for key in sequence.request.block_hashes()[sequence.num_published :]:
                 if self._promised.get(key) is sequence:
                     del self._promised[key]
+        if not sequence.decoding:
+            self.backlog -= sequence.num_known - sequence.num_computed
+        self._struck.discard(sequence.request)
         sequence.request.sequence = None
         self.pool.release(sequence.blocks)
         self.sequences.remove(sequence)

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from scheduler_svc.core.timeline import Clocks, Timeline
 from steeple.common.blocks import BLOCK_SIZE
 
-# A request that was in the step a worker died on this often, with little progress between, is a suspect.
+# A request gets a strike when a worker dies while running it, and loses them all by making a few more tokens.
 SUSPECT_STRIKES = 2
 FATAL_STRIKES = 4
 TOKENS_TO_CLEAR_STRIKES = 8
@@ -46,6 +46,10 @@ class Request:
     strikes: int = 0
     struck_at_len: int = 0
     unservable_since: float | None = None
+    # While it is a suspect: the most requests with strikes, itself included, that its worker may have.
+    group_size: int = 1
+    # It lost its worker, and no other has taken it over yet.
+    displaced: bool = False
     _hashes: list[bytes] = field(default_factory=list)
 
     @property
@@ -61,12 +65,20 @@ class Request:
         return self.wants_prompt_logprobs and not self.num_generated
 
     @property
+    def capacity_needed(self) -> int:
+        """The least that a worker must be able to hold, in tokens, to take it."""
+        return len(self.tokens) + 1 if self.open_ended else self.max_len
+
+    @property
+    def has_strikes(self) -> bool:
+        return self.strikes > 0 and len(self.tokens) < self.struck_at_len + TOKENS_TO_CLEAR_STRIKES
+
+    @property
     def is_suspect(self) -> bool:
-        return self.strikes >= SUSPECT_STRIKES and len(self.tokens) < self.struck_at_len + TOKENS_TO_CLEAR_STRIKES
+        return self.strikes >= SUSPECT_STRIKES and self.has_strikes
 
     def strike(self) -> None:
-        recovered = len(self.tokens) >= self.struck_at_len + TOKENS_TO_CLEAR_STRIKES
-        self.strikes = 1 if recovered else self.strikes + 1
+        self.strikes = self.strikes + 1 if self.has_strikes else 1
         self.struck_at_len = len(self.tokens)
 
     def block_hashes(self) -> list[bytes]:

@@ -1,11 +1,13 @@
 """Which waiting requests a worker should take. Asked only when it has room, so requests bind as late as they can."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import islice
 
 from scheduler_svc.core.replica import Replica
 from scheduler_svc.core.request import Request
-from scheduler_svc.core.waiting import WaitingQueue
+from scheduler_svc.core.waiting import Lane, WaitingQueue
+from steeple.common.blocks import BLOCK_SIZE
 
 LOOKAHEAD = 64
 # What a request costs a worker apart from its prefill, in prefill tokens.
@@ -18,50 +20,56 @@ SPILL_AT = 4
 
 def offers(replica: Replica, fleet: Collection[Replica], queue: WaitingQueue) -> Iterator[Request]:
     """In queue order, leaving out requests that would cost less elsewhere or a moment later."""
-    if replica.hosts_suspect:
-        return
+    lanes = lanes_for(replica, queue)
+    overdue = [lane.overdue for lane in lanes]
     # Requests ahead in the queue that each worker is expected to take.
-    claims = {peer: 0 for peer in fleet if not peer.hosts_suspect}
-    backlogs = {peer: _backlog(peer) for peer in claims} if len(claims) > 1 else {}
-    overdue = queue.overdue
-    for request in islice(filter(replica.accepts, queue), LOOKAHEAD):
-        remaining, being_written = replica.forecast(request)
-        best = _cheapest(request, replica, remaining, claims, backlogs) if backlogs else replica
-        if request is overdue or (best is replica and not being_written):
+    claims: Counter[Replica] = Counter()
+    for request in islice(queue.in_order(lanes, LOOKAHEAD), LOOKAHEAD):
+        if not replica.welcomes(request):
+            continue
+        if request in overdue:
             yield request
-            if request.is_suspect:
-                return
-            if backlogs:
-                backlogs[replica] += remaining
+            continue
+        best = queue.left_to[request] = _choose(request, replica, fleet, queue.left_to.get(request), claims)
+        if best is replica and not replica.is_writing_prefix(request):
+            yield request
         else:
             claims[best] += 1
 
 
-def _backlog(replica: Replica) -> int:
-    """Prompt tokens that it has yet to compute, in flight or not."""
-    unplanned = sum(s.num_known - s.num_computed for s in replica.sequences if not s.decoding)
-    return unplanned + sum(sum(plan.counts[plan.num_decodes :]) for plan in replica.in_flight)
+def lanes_for(replica: Replica, queue: WaitingQueue) -> tuple[Lane, ...]:
+    return tuple([lane for lane in queue.lanes if replica.accepts(lane.ranked[0])])
 
 
-def _cheapest(
-    request: Request, asker: Replica, remaining: int, claims: dict[Replica, int], backlogs: dict[Replica, int]
+def _choose(
+    request: Request, asker: Replica, fleet: Collection[Replica], earlier: Replica | None, claims: Counter[Replica]
 ) -> Replica:
-    def cost(replica: Replica, tokens: int) -> float:
-        # A product, because a prefill delays every request on its worker.
-        load = len(replica.sequences) + claims[replica] + backlogs[replica] / BACKLOG_PER_REQUEST
-        return (tokens + BASE_COST) * (1 + load)
+    """Looking at every worker is dear, so an earlier choice stands unless the asker now beats it."""
+    if earlier is asker or len(fleet) == 1:
+        return asker
+    if earlier and _cheapest(request, asker, [earlier], claims) is earlier:
+        return earlier
+    return _cheapest(request, asker, fleet, claims)
 
-    best, lowest = asker, cost(asker, remaining)
-    for peer, claimed in claims.items():
-        if peer is asker or not peer.accepts(request):
+
+def _cheapest(request: Request, asker: Replica, peers: Collection[Replica], claims: Counter[Replica]) -> Replica:
+    hashes = request.reusable_hashes()
+
+    def cost(replica: Replica, num_blocks: int) -> float:
+        """With this many blocks cached. A product, because a prefill delays every request on its worker."""
+        load = replica.num_requests + claims.get(replica, 0) + replica.backlog / BACKLOG_PER_REQUEST
+        return (len(request.tokens) - num_blocks * BLOCK_SIZE + BASE_COST) * (1 + load)
+
+    cached_here = asker.count_cached(hashes)
+    best, lowest = asker, cost(asker, cached_here)
+    for peer in peers:
+        cached = peer.count_cached(hashes)
+        if (peer_cost := cost(peer, cached)) >= lowest or not (peer.accepts(request) and peer.welcomes(request)):
             continue
-        tokens, _ = peer.forecast(request)
-        count = len(peer.sequences) + claimed
-        if cost(peer, tokens) >= lowest:
-            continue
+        count = peer.num_requests + claims[peer]
         full = count >= peer.limits.max_num_seqs or peer.num_paused or not peer.fits(request, peer.match(request))
-        if full and tokens >= remaining:
+        if full and cached <= cached_here:
             continue  # Only a cached prefix is worth waiting for.
-        if asker.sequences or not (full or count >= SPILL_AT):
-            best, lowest = peer, cost(peer, tokens)
+        if asker.num_requests or not (full or count >= SPILL_AT):
+            best, lowest = peer, peer_cost
     return best

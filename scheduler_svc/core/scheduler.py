@@ -9,10 +9,11 @@ from scheduler_svc.core.interleaved import InterleavedPolicy
 from scheduler_svc.core.mixed import MixedPolicy
 from scheduler_svc.core.plan import Output, Plan, Result
 from scheduler_svc.core.replica import Replica
-from scheduler_svc.core.request import FATAL_STRIKES, End, Request, Sequence
-from scheduler_svc.core.routing import offers
+from scheduler_svc.core.request import End, Request, Sequence
+from scheduler_svc.core.routing import lanes_for, offers
+from scheduler_svc.core.suspects import blame
 from scheduler_svc.core.timeline import Clocks
-from scheduler_svc.core.waiting import WaitingQueue
+from scheduler_svc.core.waiting import Lane, WaitingQueue
 from steeple.common.blocks import BLOCK_SIZE
 
 
@@ -35,6 +36,8 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.replicas: dict[str, Replica] = {}
         self._policies: dict[Replica, Policy] = {}
+        # Lanes from which an idle worker has taken nothing since the last event.
+        self._declined: set[tuple[Lane, ...]] = set()
 
     def add_worker(self, worker_id: str, limits: Limits) -> Replica:
         replica = self.replicas[worker_id] = Replica(worker_id, limits, self.config.prefix_caching)
@@ -43,21 +46,23 @@ class Scheduler:
             if limits.fixed_shapes
             else MixedPolicy(replica, self.config, self._preempt)
         )
+        self._fleet_changed()
         return replica
 
     def remove_worker(self, replica: Replica, now: float) -> list[Output]:
-        """Its requests go back to the queue, apart from any that has now been in too many fatal steps."""
+        """Its requests go back to the queue, apart from one that has proved to be what kills workers."""
         del self.replicas[replica.id], self._policies[replica]
+        self._fleet_changed()
         for sequence in replica.sequences:
-            sequence.request.sequence = None
+            sequence.request.sequence, sequence.request.displaced = None, True
             sequence.request.timeline.num_migrations += 1
             self.waiting.add(sequence.request)
         # Either plan may have been the fatal one, since a result can be lost with its worker.
-        blamed = dict.fromkeys(s.request for plan in replica.in_flight for s in plan.sequences if not s.request.end)
-        for request in blamed:
-            request.strike()
-        error = f"{FATAL_STRIKES} workers in a row were lost while running this request"
-        return [self.finish(request, End.FAILED, now, error) for request in blamed if request.strikes >= FATAL_STRIKES]
+        culprit = blame({s.request for plan in replica.in_flight for s in plan.sequences if not s.request.end})
+        if culprit is None:
+            return []
+        error = f"{culprit.strikes} workers in a row were lost while running this request"
+        return [self.finish(culprit, End.FAILED, now, error)]
 
     def submit(self, requests: Collection[Request]) -> None:
         """Queues all of them or none. One that an earlier scheduler had accepted is never refused."""
@@ -77,13 +82,16 @@ class Scheduler:
             or queue.num_tokens + num_tokens > config.max_waiting_tokens
         ):
             raise QueueFullError(f"the queue is full: {len(queue)} requests of {queue.num_tokens} tokens are waiting")
+        self._declined.clear()
         for request in requests:
+            request.displaced = request.timeline.num_migrations > 0
             queue.add(request)
 
     def finish(self, request: Request, end: End, now: float, error: str = "") -> Output:
         """Ends a request in any state. Doing so again changes nothing."""
         if request.end is None:
             request.end, request.error, request.timeline.ended = end, error, now
+            self._declined.clear()
             if request.sequence:
                 self.replicas[request.sequence.worker].release(request.sequence)
             else:
@@ -94,11 +102,15 @@ class Scheduler:
         """The worker's next plan, if it can take one and there is anything to say."""
         if len(replica.in_flight) >= self.config.plans_in_flight or self.can_hand_over(replica):
             return None
+        if replica.is_idle and not self._worth_asking(replica):
+            return None
         plan = Plan(replica.totals.num_steps + len(replica.in_flight) + 1, now)
         offered = offers(replica, self.replicas.values(), self.waiting) if self.waiting else iter(())
         self._policies[replica].fill(plan, offered)
         for admission in plan.admissions:
             self.waiting.remove(admission.request, admitted=True)
+        if replica.is_idle:
+            self._declined.add(lanes_for(replica, self.waiting))
         if not plan.sequences and (replica.in_flight or not replica.releases):
             return None
         plan.releases, replica.releases = replica.releases, []
@@ -115,6 +127,7 @@ class Scheduler:
             raise ValueError(f"the result of step {result.step} is out of order")
         if len(result.token_ids) != replica.in_flight[0].num_samples:
             raise ValueError(f"step {result.step} sampled the wrong number of tokens")
+        self._declined.clear()
         before = replica.clocks
         plan = replica.end_step(now, result.seconds)
 
@@ -142,12 +155,14 @@ class Scheduler:
 
     def expire(self, now: float) -> list[Output]:
         """Ends the requests that are past their deadline, or have had no worker for too long."""
+        self._declined.clear()
+        stranded = {r for lane in self.waiting.lanes if not self._servable(lane.oldest) for r in lane.ranked}
         ended = []
         running = [sequence.request for replica in self.replicas.values() for sequence in replica.sequences]
         for request in (*running, *self.waiting):
             if request.deadline is not None and now >= request.deadline:
                 ended.append(self.finish(request, End.DEADLINE, now, "the deadline passed"))
-            elif request.sequence or self._servable(request):
+            elif request not in stranded:
                 request.unservable_since = None
             elif request.unservable_since is None:
                 request.unservable_since = now
@@ -155,6 +170,16 @@ class Scheduler:
                 error = f"no worker could take the request for {self.config.worker_timeout:g} s"
                 ended.append(self.finish(request, End.NO_WORKER, now, error))
         return ended
+
+    def _fleet_changed(self) -> None:
+        self.waiting.fleet_changed(self.replicas.values())
+        self._declined.clear()
+
+    def _worth_asking(self, idle: Replica) -> bool:
+        """What one idle worker has passed over, another would too, unless routing left it to that very worker."""
+        if not self.waiting:
+            return False
+        return idle in self.waiting.left_to.values() or lanes_for(idle, self.waiting) not in self._declined
 
     def _add_token(self, replica: Replica, sequence: Sequence, token: int, before: Clocks, now: float) -> None:
         """`before` is the worker's clocks as the step began."""
@@ -175,7 +200,6 @@ class Scheduler:
         request = sequence.request
         if sequence.max_len < request.max_len and self._servable(request):
             replica.release(sequence)
-            request.timeline.num_migrations += 1
             self.waiting.add(request)
         else:
             self.finish(request, End.LENGTH, now)

@@ -2,47 +2,115 @@
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Iterator
-from itertools import count
+from collections.abc import Collection, Iterator
+from heapq import merge
+from itertools import count, islice
+from typing import NamedTuple
 
+from scheduler_svc.core.replica import Replica
 from scheduler_svc.core.request import Request
 
-# After this many admissions have passed the oldest request, for priority or for routing, it goes next.
+# After this many admissions have passed a lane's oldest request, for priority or for routing, it goes next.
 MAX_OVERTAKES = 32
 
-Rank = tuple[bool, int, int]
 
-
-class WaitingQueue:
+class Rank(NamedTuple):
     """Requests that have run before come first, then lower priority values, then earlier arrivals."""
 
+    is_new: bool
+    priority: int
+    arrival: int
+
+
+class Lane:
+    """Waiting requests that exactly the same workers can serve."""
+
     def __init__(self) -> None:
-        self.num_tokens = 0
-        self._ranked: list[Request] = []
-        self._ranks: OrderedDict[Request, Rank] = OrderedDict()  # Oldest first.
-        self._arrivals = count()
-        self._overtakes = 0
+        self.ranked: list[Request] = []
+        self.ranks: OrderedDict[Request, Rank] = OrderedDict()  # Oldest first.
+        self.overtakes = 0
 
-    def __len__(self) -> int:
-        return len(self._ranked)
-
-    def __iter__(self) -> Iterator[Request]:
-        overdue = self.overdue
-        if overdue:
-            yield overdue
-        yield from (request for request in self._ranked if request is not overdue)
+    @property
+    def oldest(self) -> Request:
+        return next(iter(self.ranks))
 
     @property
     def overdue(self) -> Request | None:
-        return next(iter(self._ranks)) if self._overtakes >= MAX_OVERTAKES else None
+        return self.oldest if self.overtakes >= MAX_OVERTAKES else None
+
+    def add(self, request: Request, rank: Rank) -> None:
+        self.ranks[request] = rank
+        insort(self.ranked, request, key=self.ranks.__getitem__)
+
+    def remove(self, request: Request) -> None:
+        if request is self.oldest:
+            self.overtakes = 0
+        del self.ranked[bisect_left(self.ranked, self.ranks[request], key=self.ranks.__getitem__)]
+        del self.ranks[request]
+
+
+class WaitingQueue:
+    """Split into lanes, so that a request which a worker cannot serve is never in that worker's way."""
+
+    def __init__(self) -> None:
+        self.num_tokens = 0
+        # What routing has found so far: for some requests, the worker where each costs least.
+        self.left_to: dict[Request, Replica] = {}
+        self._ranks: dict[Request, Rank] = {}  # Oldest first.
+        self._lanes: dict[tuple[int, bool], Lane] = {}  # None is empty.
+        self._capacities: list[int] = []
+        self._arrivals = count()
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def __iter__(self) -> Iterator[Request]:
+        return self.in_order(self.lanes, len(self))
+
+    @property
+    def lanes(self) -> Collection[Lane]:
+        return self._lanes.values()
+
+    def in_order(self, lanes: Collection[Lane], depth: int) -> Iterator[Request]:
+        """Overdue requests, and then the first `depth` of each lane by rank."""
+        overdue = [lane.overdue for lane in lanes if lane.overdue]
+        yield from overdue
+        for request in merge(*(islice(lane.ranked, depth) for lane in lanes), key=self._ranks.__getitem__):
+            if request not in overdue:
+                yield request
 
     def add(self, request: Request) -> None:
-        self._ranks[request] = (request.timeline.scheduled is None, request.priority, next(self._arrivals))
-        insort(self._ranked, request, key=self._ranks.__getitem__)
+        self._ranks[request] = Rank(request.timeline.scheduled is None, request.priority, next(self._arrivals))
+        self._enter_lane(request)
         self.num_tokens += len(request.tokens)
 
     def remove(self, request: Request, admitted: bool = False) -> None:
-        self._overtakes = 0 if request is next(iter(self._ranks)) else self._overtakes + admitted
-        del self._ranked[bisect_left(self._ranked, self._ranks[request], key=self._ranks.__getitem__)]
-        del self._ranks[request]
+        key = self._lane_key(request)
+        self._lanes[key].remove(request)
+        if not self._lanes[key].ranks:
+            del self._lanes[key]
+        rank = self._ranks.pop(request)
+        self.left_to.pop(request, None)
         self.num_tokens -= len(request.tokens)
+        if admitted:
+            for lane in self.lanes:
+                if lane.ranks[lane.oldest].arrival < rank.arrival:
+                    lane.overtakes += 1
+
+    def fleet_changed(self, fleet: Collection[Replica]) -> None:
+        self.left_to.clear()
+        capacities = sorted({replica.capacity for replica in fleet})
+        if capacities != self._capacities:
+            self._capacities, self._lanes = capacities, {}
+            for request in self._ranks:
+                self._enter_lane(request)
+
+    def _lane_key(self, request: Request) -> tuple[int, bool]:
+        """All that `Replica.can_serve` looks at."""
+        return bisect_left(self._capacities, request.capacity_needed), request.needs_every_position
+
+    def _enter_lane(self, request: Request) -> None:
+        key = self._lane_key(request)
+        if key not in self._lanes:
+            self._lanes[key] = Lane()
+        self._lanes[key].add(request, self._ranks[request])

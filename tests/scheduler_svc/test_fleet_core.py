@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from scheduler_svc.core.replica import Replica
 from scheduler_svc.core.request import End
 from scheduler_svc.core.scheduler import QueueFullError
 from scheduler_svc.core.waiting import MAX_OVERTAKES
@@ -101,6 +102,104 @@ def test_priority_goes_first_but_starves_nobody():
         h.add(name, 1, 1, priority=-(name % 2))
     order = [name for step in h.run() for name in step]
     assert order[:3] == [1, 3, 5] and order.index("low") == MAX_OVERTAKES
+
+
+@pytest.mark.parametrize("large_worker", ["gone", "busy"])
+def test_an_oldest_request_that_must_wait_does_not_end_the_protection_of_the_others(large_worker):
+    h = Harness(limits(max_num_seqs=1, max_model_len=128))
+    large = h.add_worker(limits(max_num_seqs=1))
+    h.add("occupant", 200, 300)
+    h.step()
+    h.add("stuck", 200, 1)
+    if large_worker == "gone":
+        h.kill(large)
+    h.add("low", 1, 1, priority=5)
+    for name in range(100):
+        h.add(name, 1, 1)
+    order = [name for _ in range(50) for name in h.step() if name != "occupant"]
+    assert order.index("low") == MAX_OVERTAKES
+
+
+def test_a_small_worker_finds_its_request_behind_any_number_that_it_cannot_serve():
+    h = Harness(limits(max_model_len=128))
+    h.add_worker(limits(max_num_seqs=1))
+    for name in range(300):
+        h.add(name, 200, 100)
+    h.add("small", 5, 1)
+    assert "small" in h.step()
+
+
+def test_idle_workers_do_not_each_go_through_the_queue(monkeypatch):
+    h = Harness(limits(), workers=100, plans_in_flight=2)
+    h.add("owner", [1] * 200, 100)
+    for _ in range(3):
+        h.step()
+    (owner,) = [replica for replica in h.workers if replica.sequences]
+    h.plan()
+    follower = h.add("follower", [1] * 200, 5)
+    looks, count_cached = [], Replica.count_cached
+    monkeypatch.setattr(Replica, "count_cached", lambda *args: looks.append(1) or count_cached(*args))
+    h.plan()
+    assert follower.sequence is None and 100 <= len(looks) < 110
+    h.run()
+    assert follower.timeline.worker == owner.id
+
+
+BIG = limits(max_num_seqs=256, max_num_batched_tokens=2048, num_blocks=600)
+
+
+def replace_worker(h):
+    h.kill(h.replica)
+    h.replica = h.add_worker(BIG)
+
+
+@pytest.mark.parametrize(("deaths", "most_steps"), [(1, 1), (2, 10), (3, 40)])
+def test_64_innocent_streams_soon_resume_after_quick_deaths(deaths, most_steps):
+    h = Harness(BIG, plans_in_flight=2)
+    requests = [h.add(name, 10, 100) for name in range(64)]
+    for _ in range(deaths):
+        h.step()
+        replace_worker(h)
+    before = [request.num_generated for request in requests]
+    for _ in range(most_steps):
+        h.step()
+    assert all(request.num_generated > count for request, count in zip(requests, before, strict=True))
+    h.run()
+    assert h.streams == {name: expected_output([1000 + name] * 10, 100) for name in range(64)}
+
+
+@pytest.mark.parametrize(
+    ("count", "poisonous", "most_deaths"),
+    [(1, [0], 4), (64, [0], 5), (64, [37], 5), (64, [63], 5), (256, [200], 6), (64, [5, 6, 50], 12)],
+)
+def test_poisonous_requests_are_found_among_many_with_few_deaths(count, poisonous, most_deaths):
+    h = Harness(BIG, plans_in_flight=2)
+    requests = [h.add(name, 5, 40) for name in range(count)]
+    deaths = 0
+    while any(request.end is None for request in requests):
+        h.plan()
+        plan = h.replica.in_flight[0]
+        rows = zip(plan.sequences, plan.starts, plan.counts, strict=True)
+        if any(s.request.id in poisonous and start + tokens > 10 for s, start, tokens in rows):
+            deaths += 1
+            replace_worker(h)
+        else:
+            h.finish_step(h.replica)
+    assert [request.id for request in requests if request.end is not End.LENGTH] == poisonous
+    assert deaths <= most_deaths
+
+
+def test_only_a_lost_worker_makes_a_migration():
+    h = Harness(limits(max_model_len=64))
+    request = h.add("grows", 10, 150, open_ended=True)
+    h.step()
+    h.kill(h.replica)
+    small = h.add_worker(limits(max_model_len=64))
+    h.step()
+    large = h.add_worker(limits())
+    h.run()
+    assert (request.timeline.worker, request.timeline.num_migrations) == (large.id, 1)
+    assert (small.totals.num_migrations, large.totals.num_migrations) == (1, 0)
 
 
 def test_a_request_that_keeps_killing_workers_fails_alone():

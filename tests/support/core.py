@@ -81,6 +81,8 @@ class Harness:
             held = Counter(block for sequence in replica.sequences for block in sequence.blocks)
             assert held == {block: count for block, count in enumerate(replica.pool.references) if count}
             assert replica.pool.num_used == len(held)
+            unplanned = sum(s.num_known - s.num_computed for s in replica.sequences if not s.decoding)
+            assert replica.backlog == unplanned + sum(plan.work().prefill_tokens for plan in replica.in_flight)
 
     def assert_nothing_leaked(self):
         for _ in range(4):
