@@ -1,14 +1,87 @@
-"""Random traffic against both policies. The model-free worker itself asserts that no shared block is written."""
+"""Generated traffic against both policies. The model-free worker itself asserts that no shared block is written."""
 
-import random
+from dataclasses import dataclass, replace
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from scheduler_svc.core.request import End
 from tests.support.core import Harness, limits
 from tests.support.model_free import expected_output
 
 STOPS = frozenset({40, 41})
+LAST_ARRIVAL = 60
+REPEATABLE = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+
+
+@dataclass
+class Arrival:
+    step: int
+    # The prompt is one token repeated, which others may share, and then another.
+    head: tuple[int, int]
+    tail: tuple[int, int]
+    max_tokens: int
+    options: dict
+    cancel_after: int | None
+
+    @property
+    def prompt(self):
+        return [token for token, count in (self.head, self.tail) for _ in range(count)]
+
+
+def one_of(*values):
+    return st.sampled_from(values)
+
+
+def worker_limits(spyre):
+    return st.builds(
+        limits,
+        st.just(spyre),
+        max_model_len=one_of(320, 386, 514),
+        max_num_seqs=st.integers(1, 6),
+        max_num_batched_tokens=one_of(64, 128, 192) if spyre else one_of(512, 100, 64, 17, 3),
+        num_blocks=one_of(4, 6, 9, 14, 40),
+        max_batch_tkv=one_of(514, 700, 5000) if spyre else st.just(0),
+    )
+
+
+def configs(spyre):
+    choices = {
+        "long_prefill_token_threshold": st.just(0) if spyre else one_of(0, 0, 10, 64),
+        "prefix_caching": one_of(True, True, True, False),
+        "interleave": one_of(True, True, True, False),
+        "target_itl_seconds": one_of(0, None, 0.001, 0.05),
+    }
+    return st.fixed_dictionaries(choices)
+
+
+OPTIONS = st.fixed_dictionaries({"stop_token_ids": one_of(frozenset(), STOPS), "priority": st.integers(-1, 1)})
+
+
+@st.composite
+def arrivals(draw, capacity):
+    drawn = []
+    # A plain list strategy would favour a handful of requests, which seldom compete.
+    for _ in range(draw(st.integers(1, 30))):
+        length = draw(one_of(1, 63, 64, 65, 128, None)) or draw(st.integers(1, capacity - 1))
+        shared = draw(st.integers(0, length))
+        arrival = Arrival(
+            step=draw(st.integers(0, LAST_ARRIVAL)),
+            head=(draw(st.integers(0, 1)), shared),
+            tail=(draw(st.integers(2, 4)), length - shared),
+            max_tokens=draw(st.integers(1, min(90, capacity - length))),
+            options=draw(OPTIONS),
+            cancel_after=draw(st.none() | st.integers(0, 200)),
+        )
+        drawn.append(arrival)
+    return drawn
+
+
+@st.composite
+def traffic(draw, spyre):
+    worker = draw(worker_limits(spyre))
+    return worker, draw(configs(spyre)), draw(arrivals(worker.capacity))
 
 
 def check_plan(plan, worker_limits, threshold):
@@ -25,55 +98,37 @@ def check_plan(plan, worker_limits, threshold):
         assert len(plan.counts) <= 1 and sum(plan.counts) <= worker_limits.max_num_batched_tokens
 
 
-def run_traffic(seed, spyre, in_flight, cancel_rate):
-    rng = random.Random(seed)
-    worker_limits = limits(
-        spyre,
-        max_model_len=rng.choice([320, 386, 514]),
-        max_num_seqs=rng.randint(1, 6),
-        max_num_batched_tokens=rng.choice([64, 128, 192] if spyre else [3, 17, 64, 100, 512]),
-        num_blocks=rng.choice([4, 6, 9, 14, 40]),
-        max_batch_tkv=rng.choice([514, 700, 5000]) if spyre else 0,
-    )
-    threshold = 0 if spyre else rng.choice([0, 0, 10, 64])
-    h = Harness(
-        worker_limits,
-        step_seconds=lambda plan: 0.01 + 0.001 * sum(plan.counts),
-        plans_in_flight=in_flight,
-        long_prefill_token_threshold=threshold,
-        prefix_caching=rng.random() < 0.8,
-        interleave=rng.random() < 0.8,
-        target_itl_seconds=rng.choice([0, None, 0.001, 0.05]),
-    )
-    arrivals = []
-    for _ in range(14):
-        length = rng.choice([1, 63, 64, 65, 128, rng.randint(1, h.replica.capacity - 1)])
-        shared = rng.randint(0, length)
-        prompt = [rng.randrange(2)] * shared + [rng.randrange(2, 5)] * (length - shared)
-        max_tokens = rng.randint(1, min(90, h.replica.capacity - length))
-        arrivals.append((rng.randrange(60), prompt, max_tokens, rng.choice([STOPS, frozenset()]), rng.randint(-1, 1)))
-
+def run_traffic(workers, config, arrivals, in_flight, deaths=None):
+    """`deaths` says, by step, which worker is replaced by an empty one."""
+    h = Harness(workers=0, step_seconds=lambda p: 0.01 + 0.001 * sum(p.counts), plans_in_flight=in_flight, **config)
+    fleet = [h.add_worker(worker) for worker in workers]
     for step in range(20_000):
-        for name, (when, prompt, max_tokens, stops, priority) in enumerate(arrivals):
-            if when == step:
-                h.add(name, prompt, max_tokens, stop_token_ids=stops, priority=priority)
-        live = [request for request in h.requests.values() if request.end is None]
-        if not live and step >= 60:
+        for name, arrival in enumerate(arrivals):
+            if step == arrival.step:
+                h.add(name, arrival.prompt, arrival.max_tokens, **arrival.options)
+            if step - arrival.step == arrival.cancel_after and h.requests[name].end is None:
+                h.collect([h.core.finish(h.requests[name], End.ABORT, h.now)])
+        live = any(request.end is None for request in h.requests.values())
+        if not live and step >= LAST_ARRIVAL:
             break
-        if live and rng.random() < cancel_rate:
-            h.collect([h.core.finish(live.pop(rng.randrange(len(live))), End.ABORT, h.now)])
         h.plan()
-        assert h.replica.in_flight or not live, "work is waiting, and nothing is planned"
-        if h.replica.in_flight:
-            check_plan(h.finish_step(h.replica), worker_limits, threshold)
+        assert any(replica.in_flight for replica in fleet) or not live, "work is waiting, and nothing is planned"
+        if deaths and step in deaths:
+            lost = fleet.pop(deaths[step] % len(fleet))
+            h.kill(lost)
+            fleet.append(h.add_worker(lost.limits))
+        for replica in fleet:
+            if replica.in_flight:
+                check_plan(h.finish_step(replica), replica.limits, config["long_prefill_token_threshold"])
         h.audit()
 
-    for name, (_, prompt, max_tokens, stops, _) in enumerate(arrivals):
-        request, expected = h.requests[name], expected_output(prompt, max_tokens, stops)
+    for name, arrival in enumerate(arrivals):
+        request = h.requests[name]
+        expected = expected_output(arrival.prompt, arrival.max_tokens, arrival.options["stop_token_ids"])
         assert h.endings[name] == 1
         assert h.streams[name] == (expected[: len(h.streams[name])] if request.end is End.ABORT else expected)
         assert all(value is None or value >= 0 for value in request.timeline.durations(request.num_generated).values())
-        assert not (spyre and request.timeline.num_preemptions)
+        assert not (all(worker.fixed_shapes for worker in workers) and request.timeline.num_preemptions)
     h.assert_nothing_leaked()
     return h
 
@@ -81,15 +136,37 @@ def run_traffic(seed, spyre, in_flight, cancel_rate):
 @pytest.mark.parametrize("spyre", [False, True], ids=["mixed", "interleaved"])
 @pytest.mark.parametrize("in_flight", [1, 2])
 def test_every_request_ends_once_with_its_own_tokens_and_nothing_leaks(spyre, in_flight):
-    runs = [run_traffic(seed, spyre, in_flight, cancel_rate=0.03) for seed in range(120)]
-    requests = [request for h in runs for request in h.requests.values()]
+    requests = []
+
+    @settings(REPEATABLE, max_examples=150)
+    @given(traffic(spyre))
+    def check(case):
+        worker, config, arrivals = case
+        requests.extend(run_traffic([worker], config, arrivals, in_flight).requests.values())
+
+    check()
     # The traffic must reach the corners that it is here for.
+    assert len(requests) > 1500
     assert {request.end for request in requests} == {End.STOP, End.LENGTH, End.ABORT}
     assert any(request.timeline.num_cached_tokens for request in requests)
     assert any(request.timeline.stalled for request in requests)
+    assert spyre or any(request.timeline.num_preemptions for request in requests)
 
 
 @pytest.mark.parametrize("spyre", [False, True], ids=["mixed", "interleaved"])
-def test_one_and_two_plans_in_flight_give_the_same_tokens(spyre):
-    for seed in range(1000, 1040):
-        assert run_traffic(seed, spyre, 1, cancel_rate=0).streams == run_traffic(seed, spyre, 2, cancel_rate=0).streams
+@settings(REPEATABLE, max_examples=40)
+@given(data=st.data())
+def test_one_and_two_plans_in_flight_give_the_same_tokens(spyre, data):
+    worker, config, arrivals = data.draw(traffic(spyre))
+    arrivals = [replace(arrival, cancel_after=None) for arrival in arrivals]
+    assert run_traffic([worker], config, arrivals, 1).streams == run_traffic([worker], config, arrivals, 2).streams
+
+
+@settings(REPEATABLE, max_examples=80)
+@given(data=st.data())
+def test_unlike_workers_that_die_lose_nothing_and_never_all_stand_idle(data):
+    workers = data.draw(st.lists(worker_limits(False) | worker_limits(True), min_size=2, max_size=5))
+    requests = data.draw(arrivals(max(worker.capacity for worker in workers)))
+    # A fourth death could rightly fail a request.
+    deaths = data.draw(st.dictionaries(st.integers(0, LAST_ARRIVAL), st.integers(0, 4), max_size=3))
+    run_traffic(workers, data.draw(configs(False)), requests, data.draw(one_of(1, 2)), deaths)
