@@ -1,7 +1,6 @@
 """--step-trace: every step in Chrome's trace format, with a prefill and a decode track for each worker."""
 
 import json
-import os
 from pathlib import Path
 
 from scheduler_svc.core.plan import Plan
@@ -14,7 +13,7 @@ _END = b"\n]\n"
 
 
 class StepTrace:
-    """The file is valid JSON after every write. When it is full it becomes FILE.1, and a new one begins."""
+    """The file is valid JSON after every write, even a failed one. A full file becomes FILE.1, and a new one begins."""
 
     def __init__(self, path: Path, max_bytes: int = MAX_BYTES) -> None:
         self._path, self._max_bytes = path, max_bytes
@@ -46,12 +45,17 @@ class StepTrace:
     def _begin(self) -> None:
         if self._path.is_file() and self._path.stat().st_size:
             self._path.replace(f"{self._path}.1")
-        self._size = self._path.write_bytes(b"[" + _END)
         self._named.clear()
+        try:
+            self._size = self._path.write_bytes(b"[" + _END)
+        except OSError:
+            if self._path.is_file():
+                self._path.unlink()
+            raise
 
     def _append(self, lines: str) -> None:
         for line in lines.splitlines():
-            # A file that was moved, truncated or torn by a full disk cannot be continued either.
+            # A file that was moved or truncated cannot be continued either.
             if self._size > self._max_bytes or not self._path.exists() or self._path.stat().st_size != self._size:
                 self._begin()
             event, separator = json.loads(line), ",\n" if self._named else "\n"
@@ -64,8 +68,17 @@ class StepTrace:
                     {"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": {"name": name}}
                     for kind, tid, name in names
                 ]
-            with self._path.open("r+b") as file:
-                file.seek(-len(_END), os.SEEK_END)
-                file.write((separator + ",\n".join(map(json.dumps, events))).encode() + _END)
-                self._size = file.tell()
+            try:
+                self._insert((separator + ",\n".join(map(json.dumps, events))).encode())
+            except OSError:
+                self._insert(b"")  # Cuts off the part that was written, which needs no room on a full disk.
+                raise
             self._named.add(pid)
+
+    def _insert(self, text: bytes) -> None:
+        """Puts it between the last whole event and the closing bracket."""
+        with self._path.open("r+b") as file:
+            file.seek(self._size - len(_END))
+            file.write(text + _END)
+            file.truncate()
+        self._size += len(text)

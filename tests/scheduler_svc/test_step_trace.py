@@ -1,8 +1,12 @@
 import json
+import subprocess
+import sys
+
+import pytest
 
 from scheduler_svc.step_trace import StepTrace
 from tests.support.core import Harness, limits
-from tests.support.stack import eventually
+from tests.support.stack import ROOT, eventually
 
 
 def test_chunks_and_decodes_interleave_in_files_of_bounded_size(tmp_path):
@@ -38,3 +42,23 @@ def test_it_begins_again_after_the_file_is_truncated(tmp_path):
     trace.close()
     assert [event["args"]["step"] for event in json.loads(path.read_text()) if event["ph"] == "X"] == [2]
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(("room", "has_steps"), [(100, False), (2000, True)])
+def test_a_write_that_fails_half_way_leaves_valid_json(tmp_path, room, has_steps):
+    program = f"""
+import pathlib, resource
+from scheduler_svc.step_trace import StepTrace
+from tests.support.core import Harness
+resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))
+h, trace = Harness(), StepTrace(pathlib.Path("{tmp_path}/steps.json"))
+h.add("r", 10, 60)
+for step in range(50):
+    h.plan()
+    trace.add("w", h.finish_step(h.replica), step, step + 1)
+trace.close()
+"""
+    subprocess.run([sys.executable, "-B", "-c", program], check=True, cwd=ROOT)
+    (file,) = tmp_path.iterdir()
+    steps = [event["args"]["step"] for event in json.loads(file.read_text()) if event["ph"] == "X"]
+    assert steps == list(range(1, len(steps) + 1)) and len(steps) < 50 and bool(steps) == has_steps
