@@ -1,15 +1,17 @@
 """The input of `steeple simulate`, checked."""
 
 import json
+import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
+
+import msgspec
 
 from scheduler_svc.core.config import Config, Limits
 from steeple.common.blocks import BLOCK_SIZE, blocks_for
 
 MAX_NUMBER = 1 << 24
 MAX_TOTAL_TOKENS = 1 << 26
-_REQUIRED = object()
 
 
 class ScenarioError(Exception):
@@ -33,68 +35,81 @@ class Scenario:
     arrivals: list[Arrival]
 
 
-class _Fields:
-    """Takes values out of a JSON object, and refuses those that nobody took."""
+Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_NUMBER)]
+Positive = Annotated[int, msgspec.Meta(ge=1, le=MAX_NUMBER)]
 
-    def __init__(self, value: object, where: str) -> None:
-        if not isinstance(value, dict):
-            raise ScenarioError(f"{where} must be a JSON object")
-        self._values, self._where = dict(value), where
 
-    def take(self, name: str, kinds: tuple[type, ...], default: Any = _REQUIRED) -> Any:
-        value = self._values.pop(name, None)
-        if value is None and default is _REQUIRED:
-            raise ScenarioError(f"{self._where} lacks {name}")
-        if value is not None and type(value) not in kinds:
-            raise ScenarioError(f"{self._where}: {name} must be {' or '.join(kind.__name__ for kind in kinds)}")
-        return default if value is None else value
+class _Shares(msgspec.Struct, forbid_unknown_fields=True, rename={"owner": "with"}):
+    owner: str | int
+    tokens: Count
 
-    def number(self, name: str, minimum: int, default: Any = _REQUIRED, maximum: int = MAX_NUMBER) -> int:
-        value: int = self.take(name, (int,), default)
-        if value != default and not minimum <= value <= maximum:
-            raise ScenarioError(f"{self._where}: {name} must be from {minimum} to {maximum}, not {value}")
-        return value
 
-    def finish(self, *ignored: str) -> None:
-        if unknown := self._values.keys() - set(ignored):
-            raise ScenarioError(f"{self._where} has the unknown key {min(unknown)!r}")
+class _Request(msgspec.Struct, forbid_unknown_fields=True):
+    id: str | int
+    prompt_len: Positive
+    max_tokens: Positive
+    arrival_step: Count = 0
+    shares: _Shares | None = None
+
+
+class _Settings(msgspec.Struct, forbid_unknown_fields=True):
+    device: Literal["cpu", "cuda", "spyre", "spyre-eager"]
+    max_model_len: Annotated[int, msgspec.Meta(ge=2, le=MAX_NUMBER)]
+    max_num_seqs: Positive
+    max_num_batched_tokens: Positive
+    usable_kv_blocks: Positive | None = None
+    max_batch_tkv: Annotated[int, msgspec.Meta(ge=0)] = 0
+    prefix_caching: bool = True
+    interleave: bool = True
+    long_prefill_token_threshold: Count = 0
+
+
+class _File(msgspec.Struct, forbid_unknown_fields=True):
+    config: _Settings
+    requests: list[_Request]
+    description: Any = None
+    expect: Any = None
+
+
+# msgspec's complaints, as they read after the place that they are about.
+_WORDING = {
+    r"Object missing required field `(.*)`": "lacks {0}",
+    r"Object contains unknown field `(.*)`": "has the unknown key {0!r}",
+    r"Expected `object.*`, got .*": "must be a JSON object",
+    r"Expected `(.*)`, got `(.*)`": "must be {0}, not {1}",
+    r"Expected `int` >= (.*)": "must be from {0} up",
+    r"Expected `int` <= (.*)": "must be at most {0}",
+    r"Invalid enum value (.*)": "must be cpu or spyre, not {0}",
+}
 
 
 def parse_scenario(data: bytes) -> Scenario:
-    try:
-        top = _Fields(json.loads(data), "the scenario")
-    except (ValueError, RecursionError) as error:
-        raise ScenarioError(f"not valid JSON: {error}") from None
-    settings = _Fields(top.take("config", (dict,)), "config")
-    arrivals = [_arrival(item, f"requests[{i}]") for i, item in enumerate(top.take("requests", (list,)))]
-    top.finish("description", "expect")
+    file = _read(data)
+    arrivals = [_arrival(request) for request in file.requests]
     if len({str(arrival.id) for arrival in arrivals}) < len(arrivals):
         raise ScenarioError("two requests have the same id")
     if sum(arrival.prompt_len + arrival.max_tokens for arrival in arrivals) > MAX_TOTAL_TOKENS:
         raise ScenarioError(f"the requests hold more than {MAX_TOTAL_TOKENS} tokens in all")
 
-    device = settings.take("device", (str,))
-    if device not in ("cpu", "cuda", "spyre", "spyre-eager"):
-        raise ScenarioError(f"config: device must be cpu or spyre, not {device!r}")
+    settings = file.config
     plenty = sum(blocks_for(arrival.prompt_len + arrival.max_tokens) for arrival in arrivals)
     limits = Limits(
-        device,
-        settings.number("max_model_len", 2),
-        settings.number("max_num_seqs", 1),
-        settings.number("max_num_batched_tokens", 1),
-        settings.number("usable_kv_blocks", 1, plenty) + 1,
-        fixed_shapes=device.startswith("spyre"),
-        max_batch_tkv=settings.number("max_batch_tkv", 1, 0, maximum=1 << 62),
+        settings.device,
+        settings.max_model_len,
+        settings.max_num_seqs,
+        settings.max_num_batched_tokens,
+        num_blocks=(settings.usable_kv_blocks or plenty) + 1,
+        fixed_shapes=settings.device.startswith("spyre"),
+        max_batch_tkv=settings.max_batch_tkv,
     )
     config = Config(
-        prefix_caching=settings.take("prefix_caching", (bool,), True),
-        interleave=settings.take("interleave", (bool,), True),
-        long_prefill_token_threshold=settings.number("long_prefill_token_threshold", 0, 0),
+        prefix_caching=settings.prefix_caching,
+        interleave=settings.interleave,
+        long_prefill_token_threshold=settings.long_prefill_token_threshold,
         plans_in_flight=1,
         max_waiting_requests=MAX_TOTAL_TOKENS,
         max_waiting_tokens=MAX_TOTAL_TOKENS,
     )
-    settings.finish()
     if limits.fixed_shapes and limits.max_num_batched_tokens % BLOCK_SIZE:
         raise ScenarioError(f"config: on Spyre, max_num_batched_tokens must be a multiple of {BLOCK_SIZE}")
     if limits.fixed_shapes and config.long_prefill_token_threshold:
@@ -104,22 +119,28 @@ def parse_scenario(data: bytes) -> Scenario:
     return Scenario(config, limits, arrivals)
 
 
-def _arrival(value: object, where: str) -> Arrival:
-    fields = _Fields(value, where)
-    owner, shared = None, 0
-    if (shares := fields.take("shares", (dict,), None)) is not None:
-        inner = _Fields(shares, f"{where}.shares")
-        owner, shared = inner.take("with", (str, int)), inner.number("tokens", 0)
-        inner.finish()
-    arrival = Arrival(
-        fields.take("id", (str, int)),
-        fields.number("arrival_step", 0, 0),
-        fields.number("prompt_len", 1),
-        fields.number("max_tokens", 1),
-        owner,
-        shared,
-    )
-    fields.finish()
-    if shared > arrival.prompt_len:
-        raise ScenarioError(f"{where} shares {shared} tokens but its prompt has {arrival.prompt_len}")
-    return arrival
+def _read(data: bytes) -> _File:
+    def without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if value is not None}
+
+    try:
+        return msgspec.convert(json.loads(data, object_hook=without_nulls), _File)
+    except msgspec.ValidationError as error:
+        raise ScenarioError(_reworded(str(error))) from None
+    except (ValueError, RecursionError) as error:
+        raise ScenarioError(f"not valid JSON: {error}") from None
+
+
+def _reworded(message: str) -> str:
+    complaint, _, place = message.partition(" - at `$.")
+    for pattern, wording in _WORDING.items():
+        if match := re.fullmatch(pattern, complaint, re.DOTALL):
+            return f"{place.rstrip('`') or 'the scenario'} {wording.format(*match.groups())}"
+    return message
+
+
+def _arrival(request: _Request) -> Arrival:
+    owner, shared = (request.shares.owner, request.shares.tokens) if request.shares else (None, 0)
+    if shared > request.prompt_len:
+        raise ScenarioError(f"request {request.id!r} shares {shared} tokens but its prompt has {request.prompt_len}")
+    return Arrival(request.id, request.arrival_step, request.prompt_len, request.max_tokens, owner, shared)

@@ -5,10 +5,10 @@ from importlib.util import find_spec
 
 # A few modules that only each extra brings.
 _MODULES = {
-    "cli": ("click", "rich", "structlog"),
+    "cli": ("click", "msgspec", "rich", "structlog"),
     "scheduler": ("grpc_health", "grpc_reflection", "prometheus_client", "opentelemetry"),
     "bench": ("aiohttp",),
-    "report": ("msgspec", "numpy"),
+    "report": ("numpy",),
     "gateway": ("fastapi", "uvicorn", "tokenizers", "jinja2", "llguidance"),
     "worker": ("torch", "fms", "transformers", "psutil", "llguidance"),
 }

@@ -46,6 +46,10 @@ def test_idle_steps_count_and_a_prompt_may_share_anothers_output():
     assert (lines[5]["waiting"], lines[6]["cached_tokens"]) == (["b"], 64)
 
 
+def test_null_is_the_same_as_leaving_a_key_out():
+    assert steps({"interleave": None}, [REQUEST | {"arrival_step": None, "shares": None}]) == steps({}, [REQUEST])
+
+
 def test_a_file_saved_on_windows_reads_the_same():
     text = json.dumps({"config": CONFIG, "requests": [REQUEST]}, indent=2)
     saved = ("\n\n" + text + "\n\n").replace("\n", "\r\n").encode("utf-8-sig")
@@ -62,6 +66,11 @@ def test_a_file_saved_on_windows_reads_the_same():
         ({"config": CONFIG | {"max_num_seqs": 0}, "requests": []}, "max_num_seqs must be from 1"),
         ({"config": CONFIG | {"interleve": True}, "requests": []}, "unknown key 'interleve'"),
         ({"config": CONFIG | {"device": "spyre", "max_num_batched_tokens": 100}, "requests": []}, "multiple of 64"),
+        ({"config": CONFIG | {"device": "tpu"}, "requests": []}, "config.device must be cpu or spyre, not 'tpu'"),
+        ({"config": CONFIG | {"max_model_len": 1 << 40}, "requests": []}, "max_model_len must be at most 16777216"),
+        ({"config": CONFIG, "requests": [REQUEST | {"max_tokens": True}]}, "requests[0].max_tokens must be int"),
+        ({"config": CONFIG, "requests": [REQUEST | {"a\nb": 1}]}, "requests[0] has the unknown key 'a\\nb'"),
+        ({"config": CONFIG, "requests": [REQUEST | {"shares": {"tokens": 1}}]}, "requests[0].shares lacks with"),
         ({"config": CONFIG, "requests": [REQUEST, REQUEST]}, "same id"),
         ({"config": CONFIG, "requests": [REQUEST | {"prompt_len": "8"}]}, "prompt_len must be int"),
         ({"config": CONFIG | {"usable_kv_blocks": 2}, "requests": [REQUEST]}, "can never fit"),
