@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import click
+from click.core import ParameterSource
 
 from steeple.common.settings import upstream_names
 
@@ -22,6 +23,27 @@ class _Number(click.FloatRange):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         number = super().convert(value, param, ctx)
         return number if math.isfinite(number) else self.fail(f"{value} is not finite", param, ctx)
+
+
+class _Option(click.Option):
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        value = super().resolve_envvar_value(ctx)
+        # Kubernetes describes each Service to every pod, and one named steeple or steeple-grpc lands on our names:
+        # STEEPLE_PORT=tcp://10.0.0.1:8000. Nobody meant that as a setting.
+        if value and str(self.name).endswith("port") and value.startswith(("tcp://", "udp://", "sctp://")):
+            return None
+        return value
+
+    def consume_value(self, ctx: click.Context, opts: Mapping[str, Any]) -> tuple[Any, ParameterSource]:
+        value, source = super().consume_value(ctx, opts)
+        if source is ParameterSource.ENVIRONMENT:
+            try:
+                self.type_cast_value(ctx, value)
+            except click.BadParameter as error:  # click would blame the flag, which the user never typed.
+                variable = next(name for name in self.envvar or () if os.environ.get(name))
+                error.param_hint = f"{variable} (the variable for {self.opts[0]})"
+                raise
+        return value, source
 
 
 def env_name(name: str) -> str:
@@ -77,11 +99,11 @@ def _parameter(field: Field[Any]) -> click.Parameter:
     common |= {"help": meta["help"], "show_default": field.default is not None}
     kind: Any = next(iter(get_args(field.type)), field.type)
     if kind is bool:
-        return click.Option([f"--{flag}/--no-{flag}"], **common)
+        return _Option([f"--{flag}/--no-{flag}"], **common)
     kinds = {
         int: click.IntRange(meta["minimum"], meta["maximum"]),
         float: _Number(meta["minimum"], meta["maximum"]),
         Path: click.Path(path_type=Path),
         str: click.Choice(meta["choices"]) if meta["choices"] else click.STRING,
     }
-    return click.Option([f"--{flag}"], type=kinds[kind], metavar={int: "N", float: "X"}.get(kind), **common)
+    return _Option([f"--{flag}"], type=kinds[kind], metavar={int: "N", float: "X"}.get(kind), **common)

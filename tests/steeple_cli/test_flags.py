@@ -27,6 +27,18 @@ def test_a_flag_beats_its_variable(parse):
     assert (settings.threads, settings.max_num_seqs, settings.model) == (3, 7, "m")
 
 
+def test_the_variables_that_kubernetes_makes_for_a_service_are_no_settings(parse):
+    links = dict.fromkeys(("STEEPLE_PORT", "STEEPLE_GRPC_PORT", "STEEPLE_METRICS_PORT"), "tcp://10.0.0.1:8000")
+    assert parse("gateway", **links) == GatewaySettings()
+    assert parse("gateway", STEEPLE_PORT="8001").port == 8001
+
+
+@pytest.mark.parametrize("name", ["STEEPLE_PORT", "STEEPLE_TLS_MUTUAL", "VLLM_DT_MAX_BATCH_TKV_LIMIT"])
+def test_a_bad_variable_is_named(name):
+    result = CliRunner().invoke(cli, ["serve"], env={name: "many"})
+    assert result.exit_code == 2 and name in result.stderr
+
+
 @pytest.mark.parametrize("prefix", ["VLLM_SPYRE_", "SENDNN_INFERENCE_"])
 def test_the_variables_of_existing_spyre_deployments_work(parse, prefix):
     assert parse("scheduler", **{f"{prefix}PERF_METRIC_LOGGING_ENABLED": "1"}).perf_log_dir == Path("/tmp")
