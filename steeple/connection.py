@@ -1,11 +1,14 @@
 """Channel set-up, and what the two clients share."""
 
+import ipaddress
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 from typing import Any, Generic, TypeVar
+from urllib.parse import urlsplit
 
 import grpc
 from google.protobuf.message import Message
@@ -16,6 +19,8 @@ from steeple.v1.inference_pb2_grpc import InferenceServiceStub
 DEFAULT_ADDRESS = "localhost:50051"
 MAX_REQUEST_BYTES = 16 << 20
 MAX_MESSAGE_BYTES = 256 << 20
+# By default, gRPC servers and proxies hang up on a client that pings a silent call more often than this.
+KEEPALIVE_SECONDS = 300.0
 
 ChannelT = TypeVar("ChannelT", grpc.Channel, grpc.aio.Channel)
 
@@ -51,12 +56,27 @@ def open_channel(api: Any, address: str, tls: Tls | None, options: Mapping[str, 
         # Otherwise a new channel inherits an old one's back-off, and fails although the server is up again.
         "grpc.use_local_subchannel_pool": 1,
     }
+    if _is_this_machine(address):
+        options["grpc.enable_http_proxy"] = 0  # A proxy would call its own machine.
     if tls is None:
         return api.insecure_channel(address, list(options.items()))
     if tls.server_name:
         options["grpc.ssl_target_name_override"] = tls.server_name
     pems = (Path(path).read_bytes() if path else None for path in (tls.ca, tls.key, tls.cert))
     return api.secure_channel(address, grpc.ssl_channel_credentials(*pems), list(options.items()))
+
+
+def _is_this_machine(address: str) -> bool:
+    """Goes by the spelling, since a name may be known only to the proxy. gRPC allows a scheme, as in dns:///HOST."""
+    host_and_port = re.sub(r"^(dns:(//[^/]*/)?|ipv[46]:)", "", address)
+    try:
+        host = (urlsplit(f"//{host_and_port}").hostname or "").rstrip(".")
+        if host == "localhost" or host.endswith(".localhost"):
+            return True
+        number = ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return number.is_loopback or number.is_unspecified
 
 
 class Attempt:
@@ -87,7 +107,7 @@ class BaseClient(Generic[ChannelT]):
         api_key: str | None = None,
         tls: Tls | None = None,
         timeout: float | None = None,
-        keepalive: float = 10.0,
+        keepalive: float = KEEPALIVE_SECONDS,
         metadata: Mapping[str, str] | None = None,
     ) -> None:
         """Takes one gateway or several. `timeout` is each call's default deadline, and `keepalive` the time between

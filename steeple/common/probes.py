@@ -1,6 +1,5 @@
 """The side port of every service: /metrics, /health (alive) and /ready."""
 
-import socket
 import threading
 from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,7 +8,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, REGISTRY, Metric, disabl
 from prometheus_client.core import CounterMetricFamily
 
 from steeple.common.line_writer import LineWriter
-from steeple.common.ports import free_port
+from steeple.common.ports import listen
 
 
 class _DroppedLines:
@@ -43,10 +42,10 @@ def serve_probes(host: str, port: int, is_ready: Callable[[], bool]) -> None:
             pass
 
     class Server(ThreadingHTTPServer):
-        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-
         def handle_error(self, request: object, client_address: object) -> None:
             pass  # A scraper that hangs up is not news.
 
-    server = Server((host, free_port(host, port)), Handler)
+    server = Server((host, port), Handler, bind_and_activate=False)
+    server.socket.close()
+    server.socket = listen(host, port)
     threading.Thread(target=server.serve_forever, args=(None,), name="probes", daemon=True).start()

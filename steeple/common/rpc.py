@@ -1,6 +1,7 @@
 """gRPC servers and channels as every service sets them up."""
 
 import hmac
+import inspect
 import ipaddress
 import socket
 from collections.abc import Awaitable, Callable
@@ -9,8 +10,9 @@ from typing import Any
 import grpc
 import structlog
 from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from steeple.common.ports import free_port, join_address
 from steeple.common.probes import serve_probes
@@ -41,10 +43,10 @@ class Server:
         }
         self._name = service.full_name
         guards = [_RequireSecret(self._name, secret)] if secret else []
-        self.grpc = grpc.aio.server(options=list(options.items()), interceptors=guards)
+        self.grpc = grpc.aio.server(options=list(options.items()), interceptors=[*guards, _RefuseMalformed()])
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
-        reflection.enable_server_reflection([self._name, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc)
+        _add_reflection(self.grpc, [self._name, health.SERVICE_NAME, reflection.SERVICE_NAME])
         self.port = _bind(self.grpc, settings, port)
         self._ready = False
         if settings.metrics_port is not None:
@@ -64,6 +66,17 @@ class Server:
         self._ready = ready
         statuses = health_pb2.HealthCheckResponse
         await self._health.set(self._name, statuses.SERVING if ready else statuses.NOT_SERVING)
+
+
+def _add_reflection(server: grpc.aio.Server, services: list[str]) -> None:
+    """The library knows only v1alpha. v1 has the same messages under another name."""
+    handler: Any = grpc.stream_stream_rpc_method_handler(
+        reflection.aio.ReflectionServicer(services).ServerReflectionInfo,
+        reflection_pb2.ServerReflectionRequest.FromString,
+        reflection_pb2.ServerReflectionResponse.SerializeToString,
+    )
+    for name in ("grpc.reflection.v1.ServerReflection", reflection.SERVICE_NAME):
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, {"ServerReflectionInfo": handler})])
 
 
 def _bind(server: grpc.aio.Server, settings: ServiceSettings, port: int) -> int:
@@ -105,6 +118,35 @@ class _RequireSecret(grpc.aio.ServerInterceptor):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the API key or internal token is missing or wrong")
 
         return grpc.stream_stream_rpc_method_handler(refuse)
+
+
+class _RefuseMalformed(grpc.aio.ServerInterceptor):
+    """Parses requests inside the call, where a failure can be given a status. gRPC itself would say UNKNOWN."""
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
+        if (handler := await continuation(details)) is None:
+            return None
+        side = {False: "unary", True: "stream"}
+        kind = f"{side[handler.request_streaming]}_{side[handler.response_streaming]}"
+
+        async def parse(data: bytes, context: Context) -> Any:
+            try:
+                return handler.request_deserializer(data)
+            except DecodeError as error:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"the request is not valid protobuf: {error}")
+
+        async def call(received: Any, context: Context) -> Any:
+            if handler.request_streaming:
+                request = (await parse(data, context) async for data in received)
+            else:
+                request = await parse(received, context)
+            outcome = getattr(handler, kind)(request, context)
+            if not inspect.isasyncgen(outcome):
+                return await outcome
+            async for response in outcome:
+                await context.write(response)
+
+        return getattr(grpc, f"{kind}_rpc_method_handler")(call, response_serializer=handler.response_serializer)
 
 
 def internal_channel(address: str, settings: ServiceSettings, tls: bool = True) -> grpc.aio.Channel:
