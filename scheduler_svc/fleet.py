@@ -111,7 +111,7 @@ class Fleet:
             await first_of(_send_plans(plans, call), self._receive_results(replica, call))
         finally:
             del self._dispatcher.plan_queues[replica]
-            log.info("worker_left", worker=replica.id, requests_to_move=len(replica.sequences))
+            log.info("worker_left", worker=replica.id, requests_to_move=replica.num_requests)
             self._dispatcher.deliver(self._core.remove_worker(replica, monotonic()))
             self._on_change()
 
@@ -135,7 +135,7 @@ def _worker_status(replica: Replica) -> public.WorkerStatus:
         id=replica.id,
         device=replica.limits.device,
         draining=replica.draining,
-        num_running=len(replica.sequences) - replica.num_paused,
+        num_running=replica.num_requests - replica.num_paused,
         num_paused=replica.num_paused,
         used_blocks=replica.pool.num_used,
         total_blocks=replica.pool.num_usable,

@@ -15,7 +15,7 @@ DURATIONS = [field.name for field in Timings.DESCRIPTOR.fields if field.name.end
 FIRST_TOKEN = "time_to_first_token_seconds"
 # Name, help, and how to read it. A name that ends in _total is a counter.
 PER_WORKER: list[tuple[str, str, Callable[[Replica], int]]] = [
-    ("running_requests", "Requests prefilling or decoding.", lambda r: len(r.sequences) - r.num_paused),
+    ("running_requests", "Requests prefilling or decoding.", lambda r: r.num_requests - r.num_paused),
     ("paused_requests", "Requests that sat out the last decode.", lambda r: r.num_paused),
     ("kv_used_blocks", "KV blocks that requests hold.", lambda r: r.pool.num_used),
     ("kv_total_blocks", "KV blocks that requests can hold.", lambda r: r.pool.num_usable),

@@ -1,11 +1,11 @@
 """One step's orders to a worker, and what comes back."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from collections.abc import Sequence as SequenceOf
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from scheduler_svc.core.request import End, Request, Sequence
+from scheduler_svc.core.request import End, Preparation, Request, Sequence
 from scheduler_svc.core.step_cost import Work, attention_pairs
 
 
@@ -31,6 +31,9 @@ class Plan:
     num_decodes: int = 0
     new_block_slots: list[int] = field(default_factory=list)
     new_blocks: list[int] = field(default_factory=list)
+    preparations: list[Preparation] = field(default_factory=list)
+    # In its admissions and preparations together.
+    num_token_ids: int = 0
 
     @property
     def slots(self) -> list[int]:
@@ -74,6 +77,8 @@ class Result:
     seconds: float = 0.0
     # By index into token_ids.
     errors: Mapping[int, tuple[End, str]] = field(default_factory=dict)
+    # Slots whose grammars are not ready yet.
+    compiling: Collection[int] = ()
 
 
 class Output(NamedTuple):

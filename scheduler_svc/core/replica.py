@@ -8,12 +8,16 @@ from dataclasses import dataclass
 from scheduler_svc.core.block_pool import BlockPool
 from scheduler_svc.core.config import Limits
 from scheduler_svc.core.plan import Admission, Plan
-from scheduler_svc.core.request import Request, Sequence
+from scheduler_svc.core.preparations import Preparations
+from scheduler_svc.core.request import Preparation, Request, Sequence
 from scheduler_svc.core.step_cost import StepCost, Work
 from scheduler_svc.core.suspects import may_join
 from scheduler_svc.core.timeline import Clocks
 from steeple.common.blocks import BLOCK_SIZE, blocks_for
 from steeple.common.spyre_shapes import chunk_span
+
+# A plan takes no further request once it carries this many, or n choices of a long cached prompt would make it huge.
+MAX_TOKEN_IDS_PER_PLAN = 1 << 18
 
 
 @dataclass
@@ -38,6 +42,7 @@ class Replica:
         self.totals = Totals()
         self.draining = False
         self.sequences: list[Sequence] = []  # Oldest first.
+        self.preparations = Preparations()
         self.in_flight: deque[Plan] = deque()
         self.releases: list[int] = []
         # Prompt tokens that it has yet to compute, in flight or not.
@@ -52,12 +57,21 @@ class Replica:
         self._struck: set[Request] = set()
 
     @property
+    def requests(self) -> list[Request]:
+        """All that hold a slot."""
+        return [s.request for s in self.sequences] + [p.request for p in self.preparations]
+
+    @property
     def num_requests(self) -> int:
         return self.limits.max_num_seqs - len(self._free_slots)
 
     @property
+    def has_free_slot(self) -> bool:
+        return bool(self._free_slots)
+
+    @property
     def is_idle(self) -> bool:
-        return not (self.sequences or self.in_flight or self.releases)
+        return not (self.in_flight or self.num_requests or self.releases)
 
     @property
     def num_paused(self) -> int:
@@ -98,7 +112,9 @@ class Replica:
         return self.can_serve(request) and not self.draining
 
     def welcomes(self, request: Request) -> bool:
-        """False where a further death could then not be blamed on the right request."""
+        """False for a while, if it has enough to compile or a death could then not be blamed on the right request."""
+        if request.grammar and not self.preparations.has_room_for(request):
+            return False
         if not (self._struck or request.strikes):
             return True
         self._struck = {member for member in self._struck if member.has_strikes}
@@ -138,24 +154,35 @@ class Replica:
         return blocks_for(needed) - held <= self.pool.num_free - owed
 
     def admit_next(self, plan: Plan, offers: Iterator[Request]) -> Sequence | None:
-        """Admits the next offer, if there is a slot for it and its blocks fit."""
-        if not self._free_slots or (request := next(offers, None)) is None:
-            return None
-        hit = self.match(request)
-        if not self.fits(request, hit):
-            return None
+        """Admits the next offer that can start, if its blocks fit. Offers that first need a grammar are prepared."""
+        while plan.num_token_ids < MAX_TOKEN_IDS_PER_PLAN and (request := next(offers, None)):
+            hit = self.match(request)
+            if not self.fits(request, hit):
+                return None
+            if request.preparation or not request.grammar:
+                return self._admit(plan, request, hit)
+            plan.preparations.append(Preparation(request, self.id, self._take_slot(request), plan.step))
+            plan.num_token_ids += request.num_generated
+            self.preparations.add(plan.preparations[-1])
+        return None
+
+    def _admit(self, plan: Plan, request: Request, hit: list[int]) -> Sequence:
+        if request.preparation:
+            slot = request.preparation.slot
+            self.preparations.remove(request.preparation)
+        else:
+            slot = self._take_slot(request)
         start = len(hit) * BLOCK_SIZE
         if self.limits.fixed_shapes:  # Memory is shared by block, but work is skipped only by whole chunks.
             start, _ = chunk_span(len(request.tokens), self.limits.max_num_batched_tokens, start)
 
         self.pool.share(hit)
-        slot, max_len = self._free_slots.pop(), min(request.max_len, self.capacity)
+        max_len = min(request.max_len, self.capacity)
         sequence = Sequence(request, self.id, slot, list(hit), start, len(request.tokens), max_len, len(hit))
         request.sequence = sequence
         self.sequences.append(sequence)
         self.backlog += len(request.tokens) - start
-        if request.has_strikes:
-            self._struck.add(request)
+        plan.num_token_ids += len(request.tokens)
         plan.admissions.append(Admission(slot, request, request.tokens.tolist(), hit))
         if self._prefix_caching:
             for key in request.block_hashes()[len(hit) :]:
@@ -194,9 +221,21 @@ class Replica:
                     del self._promised[key]
         if not sequence.decoding:
             self.backlog -= sequence.num_known - sequence.num_computed
-        self._struck.discard(sequence.request)
         sequence.request.sequence = None
         self.pool.release(sequence.blocks)
         self.sequences.remove(sequence)
-        self._free_slots.append(sequence.slot)
-        self.releases.append(sequence.slot)
+        self._free_slot(sequence.slot, sequence.request)
+
+    def abandon(self, preparation: Preparation) -> None:
+        self.preparations.remove(preparation)
+        self._free_slot(preparation.slot, preparation.request)
+
+    def _take_slot(self, request: Request) -> int:
+        if request.has_strikes:
+            self._struck.add(request)
+        return self._free_slots.pop()
+
+    def _free_slot(self, slot: int, request: Request) -> None:
+        self._struck.discard(request)
+        self._free_slots.append(slot)
+        self.releases.append(slot)

@@ -1,4 +1,4 @@
-"""A request, which outlives any worker, and a sequence, which is its stay on one."""
+"""A request, which outlives any worker, and its stay on one: perhaps a preparation, and then a sequence."""
 
 import hashlib
 from array import array
@@ -50,6 +50,9 @@ class Request:
     group_size: int = 1
     # It lost its worker, and no other has taken it over yet.
     displaced: bool = False
+    # A worker must compile this before it can start the request. The choices of a call share the string.
+    grammar: str = ""
+    preparation: "Preparation | None" = None
     _hashes: list[bytes] = field(default_factory=list)
 
     @property
@@ -93,6 +96,17 @@ class Request:
     def reusable_hashes(self) -> list[bytes]:
         """Those that the prefix cache may supply. The last token must be computed, for its logits."""
         return [] if self.needs_every_position else self.block_hashes()[: (len(self.tokens) - 1) // BLOCK_SIZE]
+
+
+@dataclass(slots=True, eq=False)
+class Preparation:
+    """Holds a slot, but no blocks, while the worker compiles the request's grammar beside its steps."""
+
+    request: Request
+    worker: str
+    slot: int
+    # The plan that asked for it.
+    step: int
 
 
 @dataclass(slots=True, eq=False)

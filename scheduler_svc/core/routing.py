@@ -19,14 +19,22 @@ SPILL_AT = 4
 
 
 def offers(replica: Replica, fleet: Collection[Replica], queue: WaitingQueue) -> Iterator[Request]:
-    """In queue order, leaving out requests that would cost less elsewhere or a moment later."""
+    """Those that it has prepared, and then the queue's, as long as it has slots for them."""
+    for preparation in list(replica.preparations.ready):
+        if not replica.is_writing_prefix(preparation.request):
+            yield preparation.request
+    from_queue = _from_queue(replica, fleet, queue)
+    while replica.has_free_slot and (request := next(from_queue, None)):
+        yield request
+
+
+def _from_queue(replica: Replica, fleet: Collection[Replica], queue: WaitingQueue) -> Iterator[Request]:
+    """In order, leaving out requests that would cost less elsewhere or a moment later."""
     lanes = lanes_for(replica, queue)
     overdue = [lane.overdue for lane in lanes]
     # Requests ahead in the queue that each worker is expected to take.
     claims: Counter[Replica] = Counter()
-    for request in islice(queue.in_order(lanes, LOOKAHEAD), LOOKAHEAD):
-        if not replica.welcomes(request):
-            continue
+    for request in islice(filter(replica.welcomes, queue.in_order(lanes, LOOKAHEAD)), LOOKAHEAD):
         if request in overdue:
             yield request
             continue

@@ -57,8 +57,12 @@ class Scheduler:
             sequence.request.sequence, sequence.request.displaced = None, True
             sequence.request.timeline.num_migrations += 1
             self.waiting.add(sequence.request)
-        # Either plan may have been the fatal one, since a result can be lost with its worker.
-        culprit = blame({s.request for plan in replica.in_flight for s in plan.sequences if not s.request.end})
+        for preparation in replica.preparations:
+            preparation.request.preparation = None
+            self.waiting.add(preparation.request)
+        # Either plan may have been the fatal one, since a result can be lost with its worker. So may a grammar.
+        running = {s.request for plan in replica.in_flight for s in plan.sequences if not s.request.end}
+        culprit = blame(running | {preparation.request for preparation in replica.preparations.compiling})
         if culprit is None:
             return []
         error = f"{culprit.strikes} workers in a row were lost while running this request"
@@ -94,6 +98,8 @@ class Scheduler:
             self._declined.clear()
             if request.sequence:
                 self.replicas[request.sequence.worker].release(request.sequence)
+            elif request.preparation:
+                self.replicas[request.preparation.worker].abandon(request.preparation)
             else:
                 self.waiting.remove(request)
         return Output(request)
@@ -105,13 +111,17 @@ class Scheduler:
         if replica.is_idle and not self._worth_asking(replica):
             return None
         plan = Plan(replica.totals.num_steps + len(replica.in_flight) + 1, now)
-        offered = offers(replica, self.replicas.values(), self.waiting) if self.waiting else iter(())
-        self._policies[replica].fill(plan, offered)
+        self._policies[replica].fill(plan, offers(replica, self.replicas.values(), self.waiting))
+        for preparation in plan.preparations:
+            self.waiting.remove(preparation.request, admitted=True)
         for admission in plan.admissions:
-            self.waiting.remove(admission.request, admitted=True)
+            if not admission.request.grammar:
+                self.waiting.remove(admission.request, admitted=True)
         if replica.is_idle:
             self._declined.add(lanes_for(replica, self.waiting))
-        if not plan.sequences and (replica.in_flight or not replica.releases):
+        # Releases, and asking after grammars, ride along with the next step if there is going to be one.
+        has_errand = not replica.in_flight and (replica.releases or replica.preparations.compiling)
+        if not (plan.sequences or plan.preparations or has_errand):
             return None
         plan.releases, replica.releases = replica.releases, []
         replica.in_flight.append(plan)
@@ -119,7 +129,7 @@ class Scheduler:
 
     def can_hand_over(self, replica: Replica) -> bool:
         """Whether a draining worker may go: it has no requests, or others can serve them."""
-        return replica.draining and all(self._servable(sequence.request) for sequence in replica.sequences)
+        return replica.draining and all(map(self._servable, replica.requests))
 
     def complete(self, replica: Replica, result: Result, now: float) -> list[Output]:
         """Applies the result of the worker's oldest plan."""
@@ -130,6 +140,7 @@ class Scheduler:
         self._declined.clear()
         before = replica.clocks
         plan = replica.end_step(now, result.seconds)
+        replica.preparations.update(plan.step, result.compiling)
 
         outputs = []
         position = -1
@@ -158,7 +169,7 @@ class Scheduler:
         self._declined.clear()
         stranded = {r for lane in self.waiting.lanes if not self._servable(lane.oldest) for r in lane.ranked}
         ended = []
-        running = [sequence.request for replica in self.replicas.values() for sequence in replica.sequences]
+        running = [request for replica in self.replicas.values() for request in replica.requests]
         for request in (*running, *self.waiting):
             if request.deadline is not None and now >= request.deadline:
                 ended.append(self.finish(request, End.DEADLINE, now, "the deadline passed"))

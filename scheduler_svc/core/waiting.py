@@ -57,7 +57,7 @@ class WaitingQueue:
         # What routing has found so far: for some requests, the worker where each costs least.
         self.left_to: dict[Request, Replica] = {}
         self._ranks: dict[Request, Rank] = {}  # Oldest first.
-        self._lanes: dict[tuple[int, bool], Lane] = {}  # None is empty.
+        self._lanes: dict[tuple[int, bool, bool], Lane] = {}  # None is empty.
         self._capacities: list[int] = []
         self._arrivals = count()
 
@@ -105,9 +105,10 @@ class WaitingQueue:
             for request in self._ranks:
                 self._enter_lane(request)
 
-    def _lane_key(self, request: Request) -> tuple[int, bool]:
-        """All that `Replica.can_serve` looks at."""
-        return bisect_left(self._capacities, request.capacity_needed), request.needs_every_position
+    def _lane_key(self, request: Request) -> tuple[int, bool, bool]:
+        """All that `Replica.can_serve` looks at. Grammars go apart too, so that none of their waits is passed on."""
+        size_class = bisect_left(self._capacities, request.capacity_needed)
+        return size_class, request.needs_every_position, bool(request.grammar)
 
     def _enter_lane(self, request: Request) -> None:
         key = self._lane_key(request)

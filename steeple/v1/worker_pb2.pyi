@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ExecuteRequest(_message.Message):
-    __slots__ = ("step", "releases", "admissions", "slots", "starts", "counts", "samples", "num_decodes", "new_block_slots", "new_blocks")
+    __slots__ = ("step", "releases", "admissions", "slots", "starts", "counts", "samples", "num_decodes", "new_block_slots", "new_blocks", "preparations")
     STEP_FIELD_NUMBER: _ClassVar[int]
     RELEASES_FIELD_NUMBER: _ClassVar[int]
     ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +18,7 @@ class ExecuteRequest(_message.Message):
     NUM_DECODES_FIELD_NUMBER: _ClassVar[int]
     NEW_BLOCK_SLOTS_FIELD_NUMBER: _ClassVar[int]
     NEW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    PREPARATIONS_FIELD_NUMBER: _ClassVar[int]
     step: int
     releases: _containers.RepeatedScalarFieldContainer[int]
     admissions: _containers.RepeatedCompositeFieldContainer[Admission]
@@ -28,25 +29,44 @@ class ExecuteRequest(_message.Message):
     num_decodes: int
     new_block_slots: _containers.RepeatedScalarFieldContainer[int]
     new_blocks: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, step: _Optional[int] = ..., releases: _Optional[_Iterable[int]] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[bool]] = ..., num_decodes: _Optional[int] = ..., new_block_slots: _Optional[_Iterable[int]] = ..., new_blocks: _Optional[_Iterable[int]] = ...) -> None: ...
+    preparations: _containers.RepeatedCompositeFieldContainer[Preparation]
+    def __init__(self, step: _Optional[int] = ..., releases: _Optional[_Iterable[int]] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[bool]] = ..., num_decodes: _Optional[int] = ..., new_block_slots: _Optional[_Iterable[int]] = ..., new_blocks: _Optional[_Iterable[int]] = ..., preparations: _Optional[_Iterable[_Union[Preparation, _Mapping]]] = ...) -> None: ...
+
+class Preparation(_message.Message):
+    __slots__ = ("slot", "sampling", "same_as_slot", "output_ids")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    SAME_AS_SLOT_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_IDS_FIELD_NUMBER: _ClassVar[int]
+    slot: int
+    sampling: Sampling
+    same_as_slot: int
+    output_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, slot: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., same_as_slot: _Optional[int] = ..., output_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Admission(_message.Message):
-    __slots__ = ("slot", "request_id", "token_ids", "prompt_len", "shared_blocks", "sampling", "trace_id")
+    __slots__ = ("slot", "request_id", "token_ids", "prompt_len", "shared_blocks", "sampling", "same_as_slot", "trace_id", "seed", "skips_prompt_logprobs")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
     SHARED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    SAME_AS_SLOT_FIELD_NUMBER: _ClassVar[int]
     TRACE_ID_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    SKIPS_PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     slot: int
     request_id: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     prompt_len: int
     shared_blocks: _containers.RepeatedScalarFieldContainer[int]
     sampling: Sampling
+    same_as_slot: int
     trace_id: str
-    def __init__(self, slot: _Optional[int] = ..., request_id: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., shared_blocks: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., trace_id: _Optional[str] = ...) -> None: ...
+    seed: int
+    skips_prompt_logprobs: bool
+    def __init__(self, slot: _Optional[int] = ..., request_id: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., shared_blocks: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., same_as_slot: _Optional[int] = ..., trace_id: _Optional[str] = ..., seed: _Optional[int] = ..., skips_prompt_logprobs: bool = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids", "min_tokens", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "logprobs", "prompt_logprobs", "grammar")
@@ -88,7 +108,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., grammar: _Optional[str] = ...) -> None: ...
 
 class ExecuteResponse(_message.Message):
-    __slots__ = ("step", "token_ids", "details", "seconds", "draining")
+    __slots__ = ("step", "token_ids", "details", "seconds", "draining", "compiling")
     class DetailsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -101,12 +121,14 @@ class ExecuteResponse(_message.Message):
     DETAILS_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
+    COMPILING_FIELD_NUMBER: _ClassVar[int]
     step: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     details: _containers.MessageMap[int, TokenDetail]
     seconds: float
     draining: bool
-    def __init__(self, step: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Mapping[int, TokenDetail]] = ..., seconds: _Optional[float] = ..., draining: bool = ...) -> None: ...
+    compiling: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, step: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Mapping[int, TokenDetail]] = ..., seconds: _Optional[float] = ..., draining: bool = ..., compiling: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TokenDetail(_message.Message):
     __slots__ = ("logprobs", "prompt_logprobs", "error", "invalid")

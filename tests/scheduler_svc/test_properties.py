@@ -56,7 +56,9 @@ def configs(spyre):
     return st.fixed_dictionaries(choices)
 
 
-OPTIONS = st.fixed_dictionaries({"stop_token_ids": one_of(frozenset(), STOPS), "priority": st.integers(-1, 1)})
+OPTIONS = st.fixed_dictionaries(
+    {"stop_token_ids": one_of(frozenset(), STOPS), "priority": st.integers(-1, 1), "grammar": one_of("", "", "", "g")}
+)
 
 
 @st.composite

@@ -17,9 +17,9 @@ def limits(spyre=False, **overrides):
 
 
 class Harness:
-    def __init__(self, worker_limits=None, workers=1, step_seconds=lambda plan: 1.0, **config):
+    def __init__(self, worker_limits=None, workers=1, step_seconds=lambda plan: 1.0, compile_steps=2, **config):
         self.core = Scheduler(Config(**{"plans_in_flight": 1} | config))
-        self.now, self.step_seconds = 0.0, step_seconds
+        self.now, self.step_seconds, self.compile_steps = 0.0, step_seconds, compile_steps
         self.workers, self.requests = {}, {}
         self.streams, self.endings = defaultdict(list), Counter()
         self._joined = 0
@@ -30,6 +30,7 @@ class Harness:
         self._joined += 1
         replica = self.core.add_worker(f"w{self._joined}", worker_limits)
         self.workers[replica] = ModelFreeWorker(worker_limits)
+        self.workers[replica].compile_steps = self.compile_steps
         return replica
 
     def kill(self, replica):
@@ -53,7 +54,10 @@ class Harness:
         plan = replica.in_flight[0]
         seconds = self.step_seconds(plan)
         self.now = max(self.now, replica.step_started + seconds)
-        self.collect(self.core.complete(replica, Result(plan.step, self.workers[replica].run(plan), seconds), self.now))
+        worker = self.workers[replica]
+        assert all(new.slot in worker.prepared for new in plan.admissions if new.request.grammar)
+        result = Result(plan.step, worker.run(plan), seconds, compiling=worker.compiling)
+        self.collect(self.core.complete(replica, result, self.now))
         return plan
 
     def step(self):
@@ -90,3 +94,4 @@ class Harness:
         assert len(self.core.waiting) == self.core.waiting.num_tokens == 0
         for replica, worker in self.workers.items():
             assert (replica.pool.num_used, replica.sequences, worker.slots, replica._promised) == (0, [], {}, {})
+            assert replica.is_idle and not worker.prepared

@@ -40,6 +40,12 @@ class Slot:
 class ModelFreeWorker:
     def __init__(self, limits):
         self.limits, self.slots, self.cache = limits, {}, {}
+        # For each prepared slot, the steps until its grammar is ready.
+        self.prepared, self.compile_steps = {}, 0
+
+    @property
+    def compiling(self):
+        return [index for index, steps in self.prepared.items() if steps > 0]
 
     def choose(self, slot, checksum):
         return _token(checksum)
@@ -47,10 +53,15 @@ class ModelFreeWorker:
     def run(self, plan):
         """Takes a core Plan or an ExecuteRequest, and returns the sampled tokens."""
         for index in plan.releases:
-            del self.slots[index]
+            del (self.prepared if index in self.prepared else self.slots)[index]
         for new in plan.admissions:
+            assert self.prepared.pop(new.slot, 0) <= 0, "a grammar would be compiled inside a step"
             assert new.slot not in self.slots and new.slot < self.limits.max_num_seqs
             self.slots[new.slot] = Slot(new, list(new.token_ids), list(new.shared_blocks), len(new.shared_blocks))
+        self.prepared = {index: steps - 1 for index, steps in self.prepared.items()}
+        for new in plan.preparations:
+            assert new.slot not in (*self.slots, *self.prepared) and new.slot < self.limits.max_num_seqs
+            self.prepared[new.slot] = self.compile_steps
         for index, block in zip(plan.new_block_slots, plan.new_blocks, strict=True):
             assert 0 < block < self.limits.num_blocks
             assert not any(block in slot.blocks for slot in self.slots.values()), "a block in use was handed out"
