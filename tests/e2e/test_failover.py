@@ -4,12 +4,15 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 
 from steeple import Client, Completion, InternalError, UnavailableError
+from steeple.v1.scheduler_pb2 import AnnounceRequest, Model
+from steeple.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from tests.support.checkpoints import ids
 from tests.support.model_free import expected_output
-from tests.support.stack import Stack, eventually, http_get
+from tests.support.stack import Stack, eventually, free_port, http_get
 
 
 class Streams:
@@ -69,7 +72,8 @@ def test_32_streams_come_out_as_if_nothing_had_happened(fleet, event):
         second.process.send_signal(signal.SIGSTOP)
     with fleet.client() as client:
         eventually(lambda: len(client.status().workers) == (1 if event == "add a worker" else 2))
-        streams = Streams(client, CALLS)
+        early, late = (CALLS[:16], CALLS[16:]) if event == "add a worker" else (CALLS, [])
+        streams = Streams(client, early)
         if event == "restart the scheduler":
             fleet.scheduler.kill()
             fleet.scheduler.start()
@@ -86,7 +90,10 @@ def test_32_streams_come_out_as_if_nothing_had_happened(fleet, event):
                 "kill a worker": signal.SIGKILL,
             }
             second.process.send_signal(numbers[event])
-        results = streams.results()
+        later_results = Streams(client, late).results() if late else []
+        results = streams.results() + later_results
+        if late:
+            assert {done.timings.worker for done in results} == {worker.id for worker in client.status().workers}
     second.process.send_signal(signal.SIGCONT)
 
     assert [(done.token_ids, done.text) for done in results] == [
@@ -119,6 +126,16 @@ def test_a_new_worker_takes_queued_work_and_a_stranger_is_turned_away(stack):
     }
     for reason, worker in [(reason, stack.add_fake_worker(model=model)) for reason, model in strangers.items()]:
         assert worker.process.wait(60) != 0 and reason in worker.log()
+
+
+def test_a_worker_that_never_attaches_does_not_decide_the_model(stack):
+    stack.start(workers=0)
+    hello = AnnounceRequest(worker_id="unreachable", port=free_port(), model=Model(name="other"))
+    with grpc.insecure_channel(f"127.0.0.1:{stack.scheduler_port}") as channel:
+        SchedulerServiceStub(channel).Announce(hello, timeout=30)
+    stack.add_fake_worker().wait_ready()
+    with stack.client() as client:
+        assert client.status().model == "tiny"
 
 
 def test_requests_wait_for_a_worker_and_a_new_one_has_an_empty_cache(stack):
