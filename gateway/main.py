@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import socket
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,6 +34,15 @@ class _HttpServer(uvicorn.Server):
         while not await self.on_tick(0):
             await asyncio.sleep(0.5)
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # Soon after this, uvicorn would cancel the handlers of clients that still dawdle, with a traceback for each.
+        asyncio.get_running_loop().call_later(1.5, self._hang_up)
+        await super().shutdown(sockets)
+
+    def _hang_up(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
 
 async def serve(settings: GatewaySettings) -> None:
     stop = shutdown_event()
@@ -50,7 +60,7 @@ async def serve(settings: GatewaySettings) -> None:
             lifespan="off",
             ws="none",
             timeout_keep_alive=75,
-            timeout_graceful_shutdown=2,
+            timeout_graceful_shutdown=3,
             ssl_certfile=settings.tls_cert,
             ssl_keyfile=settings.tls_key,
             ssl_ca_certs=str(settings.tls_ca) if settings.tls_mutual else None,

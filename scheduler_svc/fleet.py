@@ -41,7 +41,10 @@ class Fleet:
         if model.name != ours.name:
             return f"this fleet serves the model {ours.name}, not {model.name}"
         if model.fingerprint != ours.fingerprint:
-            return f"this fleet's model {ours.name} has another architecture or other weights"
+            return (
+                f"this fleet's model {ours.name} has another architecture, other weights, "
+                "or another --dtype, --quantization or --kv-cache-dtype"
+            )
         return f"this fleet's model {ours.name} has another tokenizer, chat template or end-of-sequence ids"
 
     def attach(self, worker: pb.AnnounceRequest, address: str) -> None:

@@ -1,6 +1,5 @@
 """The command group, and the commands that run services."""
 
-import asyncio
 import json
 import os
 import resource
@@ -20,6 +19,7 @@ from scheduler_svc.settings import SchedulerSettings
 from scheduler_svc.simulation import simulate as run_scenario
 from steeple.common.logs import configure_logging
 from steeple.common.settings import StartupError
+from steeple.common.waiting import run_service
 from steeple_cli.bench.command import bench
 from steeple_cli.bench.gpu import bench_gpu
 from steeple_cli.client.status import status
@@ -67,7 +67,7 @@ def _service(name: str, values: dict[str, Any]) -> Iterator[None]:
 @cli.command(params=parameters(GatewaySettings, SchedulerSettings, WorkerSettings, without=INTERNAL))
 @click.option("--workers", type=click.IntRange(1, 256), default=1, envvar="STEEPLE_WORKERS", help="Worker processes.")
 def serve(workers: int, **values: Any) -> None:
-    """Run a gateway, a scheduler and workers for MODEL, a hub name or a folder."""
+    """Run a gateway, a scheduler and workers for MODEL, a hub name, a folder, a .gguf file or NAME:Q4_K_M."""
     from steeple_cli.launcher import launch
 
     with _service("serve", values):
@@ -80,7 +80,7 @@ def scheduler(**values: Any) -> None:
     from scheduler_svc.service import serve
 
     with _service("scheduler", values):
-        asyncio.run(serve(build(SchedulerSettings, values)))
+        run_service(serve(build(SchedulerSettings, values)))
 
 
 @cli.command(params=parameters(GatewaySettings))
@@ -89,12 +89,12 @@ def gateway(**values: Any) -> None:
     from gateway.main import serve
 
     with _service("gateway", values):
-        asyncio.run(serve(build(GatewaySettings, values)))
+        run_service(serve(build(GatewaySettings, values)))
 
 
 @cli.command(params=parameters(WorkerSettings))
 def worker(**values: Any) -> None:
-    """Run one worker for MODEL, a hub name or a folder."""
+    """Run one worker for MODEL, a hub name, a folder, a .gguf file or NAME:Q4_K_M."""
     from worker_svc.main import serve
 
     with _service("worker", values):

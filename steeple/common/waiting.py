@@ -6,6 +6,17 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 
+def run_service(main: Coroutine[Any, Any, None]) -> None:
+    """As `asyncio.run`, which would cancel gRPC's tasks while they still wind down. gRPC logs each as an error."""
+
+    async def to_the_end() -> None:
+        await main
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(others, timeout=1)
+
+    asyncio.run(to_the_end())
+
+
 def shutdown_event() -> asyncio.Event:
     """Set on SIGTERM or SIGINT."""
     event = asyncio.Event()

@@ -1,11 +1,15 @@
 """Real processes die, freeze and leave while streams are open."""
 
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import grpc
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from steeple import Client, Completion, InternalError, UnavailableError
 from steeple.v1.scheduler_pb2 import AnnounceRequest, Model
@@ -223,6 +227,22 @@ def test_sigterm_lets_a_running_stream_finish(stack, name):
         assert streams.results()[0].token_ids == expected_output([1], 200)
     assert service.process.wait(10) == 0
     assert stack.record("running")["finish_reason"] == "length"
+
+
+def test_sigterm_with_calls_still_open_logs_no_error(stack):
+    stack.start(scheduler={"drain_timeout": 0}, gateway={"drain_timeout": 0})
+    with ExitStack() as held:
+        watches = []
+        for address in (stack.gateway.address, f"127.0.0.1:{stack.scheduler_port}"):
+            channel = held.enter_context(grpc.insecure_channel(address))
+            watches += [HealthStub(channel).Watch(HealthCheckRequest()) for _ in range(20)]
+        assert all(next(watch) for watch in watches)
+        dawdler = held.enter_context(socket.create_connection(("127.0.0.1", stack.gateway.port)))
+        dawdler.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{")
+        for service in stack.services:
+            service.process.terminate()
+            assert service.process.wait(20) == 0
+            assert "CancelledError" not in service.log() and '"level": "error"' not in service.log()
 
 
 def test_a_scheduler_that_runs_out_of_drain_time_leaves_the_rest_to_its_successor(stack):
