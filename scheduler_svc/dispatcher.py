@@ -10,10 +10,10 @@ from scheduler_svc.core.plan import Output, Plan, Result
 from scheduler_svc.core.replica import Replica
 from scheduler_svc.core.request import End, Request
 from scheduler_svc.core.scheduler import NeverFitsError, QueueFullError, Scheduler
+from scheduler_svc.plan_encoder import PlanEncoder
 from scheduler_svc.recorder import Recorder
 from scheduler_svc.session import Session, Ticket, unpack
 from steeple import errors
-from steeple.common.logs import trace_id_of
 from steeple.v1 import inference_pb2 as public
 from steeple.v1 import scheduler_pb2 as pb
 from steeple.v1 import worker_pb2
@@ -42,10 +42,19 @@ class Dispatcher:
         self.core = core
         self.tickets: dict[Request, Ticket] = {}
         self.plan_queues: dict[Replica, PlanQueue] = {}
+        self._encoders: dict[Replica, PlanEncoder] = {}
         self._recorder = recorder
         self._by_key: dict[int, Request] = {}
         # Aborted because their gateway's stream broke, oldest first, with when that was.
         self._orphans: dict[Request, float] = {}
+
+    def connect(self, replica: Replica) -> PlanQueue:
+        self.plan_queues[replica], self._encoders[replica] = PlanQueue(), PlanEncoder(self.tickets)
+        return self.plan_queues[replica]
+
+    def disconnect(self, replica: Replica) -> None:
+        del self.plan_queues[replica], self._encoders[replica]
+        self.deliver(self.core.remove_worker(replica, monotonic()))
 
     def submit(self, session: Session, call: pb.Call) -> None:
         now = monotonic()
@@ -92,7 +101,7 @@ class Dispatcher:
     def complete(self, replica: Replica, response: worker_pb2.ExecuteResponse) -> None:
         details = dict(response.details)
         failures = {at: (End.INVALID if d.invalid else End.FAILED, d.error) for at, d in details.items() if d.error}
-        result = Result(response.step, list(response.token_ids), response.seconds, failures)
+        result = Result(response.step, list(response.token_ids), response.seconds, failures, set(response.compiling))
         now = monotonic()
         if self._recorder.step_trace and replica.in_flight:
             self._recorder.step_trace.add(replica.id, replica.in_flight[0], replica.step_started, now)
@@ -118,7 +127,7 @@ class Dispatcher:
         for _ in range(self.core.config.plans_in_flight):
             for replica, queue in self.plan_queues.items():
                 if plan := self.core.plan(replica, monotonic()):
-                    queue.put_nowait(encode_plan(plan, self.tickets))
+                    queue.put_nowait(self._encoders[replica].encode(plan))
         for replica, queue in self.plan_queues.items():
             if not replica.in_flight and self.core.can_hand_over(replica):
                 queue.put_nowait(None)
@@ -144,32 +153,8 @@ class Dispatcher:
 
 
 def encode_plan(plan: Plan, tickets: Mapping[Request, Ticket]) -> worker_pb2.ExecuteRequest:
-    message = worker_pb2.ExecuteRequest(
-        step=plan.step,
-        releases=plan.releases,
-        slots=plan.slots,
-        starts=plan.starts,
-        counts=plan.counts,
-        samples=plan.samples,
-        num_decodes=plan.num_decodes,
-        new_block_slots=plan.new_block_slots,
-        new_blocks=plan.new_blocks,
-    )
-    for slot, request, token_ids, shared_blocks in plan.admissions:
-        ticket = tickets[request]
-        admission = message.admissions.add(
-            slot=slot,
-            request_id=request.id,
-            token_ids=token_ids,
-            prompt_len=request.prompt_len,
-            shared_blocks=shared_blocks,
-            sampling=ticket.sampling,
-            trace_id=trace_id_of(ticket.traceparent),
-        )
-        admission.sampling.seed = ticket.seed
-        if not request.wants_prompt_logprobs:
-            admission.sampling.ClearField("prompt_logprobs")
-    return message
+    """A plan by itself, which counts on nothing that earlier plans sent."""
+    return PlanEncoder(tickets).encode(plan)
 
 
 def _fail(update: pb.Update, error: errors.SteepleError) -> None:

@@ -107,15 +107,14 @@ class Fleet:
         self.model = self.model or worker.model
         replica = self._core.add_worker(worker.worker_id, Limits(**fields_of(worker.limits)))
         replica.cost.start_from({step.num_tokens: step.seconds for step in worker.timed_steps})
-        plans = self._dispatcher.plan_queues[replica] = PlanQueue()
+        plans = self._dispatcher.connect(replica)
         log.info("worker_joined", worker=replica.id, address=address, **asdict(replica.limits))
         try:
             self._on_change()
             await first_of(_send_plans(plans, call), self._receive_results(replica, call))
         finally:
-            del self._dispatcher.plan_queues[replica]
             log.info("worker_left", worker=replica.id, requests_to_move=replica.num_requests)
-            self._dispatcher.deliver(self._core.remove_worker(replica, monotonic()))
+            self._dispatcher.disconnect(replica)
             self._on_change()
 
     async def _receive_results(self, replica: Replica, call: Any) -> None:

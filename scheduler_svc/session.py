@@ -85,6 +85,7 @@ def unpack(call: pb.Call, session: Session, now: float) -> dict[Request, Ticket]
     sampling.CopyFrom(call.sampling)  # A reference would keep the whole message alive.
     # Each read of a protobuf field makes a new object.
     stop_token_ids, cache_salt, traceparent = frozenset(sampling.stop_token_ids), call.cache_salt, call.traceparent
+    grammar = sampling.grammar
     tickets = {}
     for prompt in call.prompts:
         prompt_ids = array("i", prompt.tokens.ids)
@@ -99,6 +100,7 @@ def unpack(call: pb.Call, session: Session, now: float) -> dict[Request, Ticket]
                 open_ended=call.open_ended,
                 priority=call.priority,
                 cache_salt=cache_salt,
+                grammar=grammar,
                 wants_prompt_logprobs=choice.wants_prompt_logprobs,
                 deadline=now + choice.timeout_seconds if choice.HasField("timeout_seconds") else None,
             )

@@ -1,5 +1,6 @@
 """A step that the device is still running. The next plan can be launched before its tokens reach the host."""
 
+from collections.abc import Sequence
 from time import perf_counter
 
 from torch import Tensor
@@ -14,10 +15,17 @@ class QueuedStep:
     """Until it is read, the slot of row r ends in the stand-in ~r, which the device replaces with the token it drew."""
 
     def __init__(
-        self, step: int, slots: list[Slot], drawn: Pending[list[Tensor]], started: float, previous: "QueuedStep | None"
+        self,
+        step: int,
+        slots: list[Slot],
+        drawn: Pending[list[Tensor]],
+        started: float,
+        previous: "QueuedStep | None",
+        compiling: Sequence[int] = (),
     ) -> None:
         """`drawn` is what `Sampler.choose` gave for the slots, if there are any."""
         self._step, self._drawn, self._started, self._previous = step, drawn, started, previous
+        self._compiling = compiling
         self._places = [(slot, len(slot.tokens)) for slot in slots]
         self._response: ExecuteResponse | None = None
         self._finished = 0.0
@@ -35,7 +43,11 @@ class QueuedStep:
                 slot.tokens[place] = token
             self._finished = perf_counter()
             self._response = ExecuteResponse(
-                step=self._step, token_ids=tokens, details=failures(logits, {}), seconds=self._finished - self._started
+                step=self._step,
+                token_ids=tokens,
+                details=failures(logits, {}),
+                seconds=self._finished - self._started,
+                compiling=self._compiling,
             )
         return self._response
 

@@ -4,7 +4,6 @@ from itertools import groupby
 from time import perf_counter
 
 import numpy as np
-import structlog
 import torch
 from torch import Tensor
 
@@ -15,15 +14,18 @@ from worker_svc.devices import MAX_SCORED_TOKENS, Device, PlanError, QueuingDevi
 from worker_svc.queued_step import QueuedStep
 from worker_svc.sampling.sampler import Sampler, logprobs
 from worker_svc.slot import Slot
+from worker_svc.slot_table import SlotTable
 
-log = structlog.get_logger()
+# With nothing to run, the scheduler asks after grammars with empty plans. A new request waits this long at most.
+GRAMMAR_WAIT_SECONDS = 0.01
 
 
 class Runner:
     """Lives as long as one scheduler's stream."""
 
     def __init__(self, device: Device, sampler: Sampler) -> None:
-        self.slots: dict[int, Slot] = {}
+        self._table = SlotTable(device.limits.max_num_seqs, sampler.grammars)
+        self.slots = self._table.admitted
         self._device, self._sampler = device, sampler
         self._queuing = device if isinstance(device, QueuingDevice) else None
         self._queued: QueuedStep | None = None
@@ -38,10 +40,11 @@ class Runner:
         started = perf_counter()
         if self._queued:
             self._queued.read_previous()  # The device holds the tokens of one step only.
-        self._update_slots(plan)
+        self._table.update(plan)
         self._check_bounds(plan)
         if not plan.slots:
-            return ExecuteResponse(step=plan.step)
+            self._table.wait_for_a_grammar(GRAMMAR_WAIT_SECONDS)
+            return ExecuteResponse(step=plan.step, compiling=self._table.compiling)
         slots = [self.slots[index] for index in plan.slots]
         batch, scored = _lay_out(plan, slots)
         logits = self._forward(batch, scored)
@@ -50,12 +53,13 @@ class Runner:
             drawn = self._sampler.choose(logits, sampled)[:2] if sampled else ()
             if drawn:
                 self._queuing.feed(drawn[0])
-            self._queued = QueuedStep(plan.step, sampled, self._queuing.read_back(drawn), started, self._queued)
+            copy = self._queuing.read_back(drawn)
+            self._queued = QueuedStep(plan.step, sampled, copy, started, self._queued, self._table.compiling)
             return self._queued
         if self._queued:
             started, self._queued = max(started, self._queued.wait()), None
         tokens, details = self._sampler.sample(logits, sampled) if sampled else ([], {})
-        response = ExecuteResponse(step=plan.step, token_ids=tokens, details=details)
+        response = ExecuteResponse(step=plan.step, token_ids=tokens, details=details, compiling=self._table.compiling)
         for position, (slot, token) in enumerate(zip(sampled, tokens, strict=True)):
             slot.tokens.append(token)
             if slot.prompt_logprobs:
@@ -63,26 +67,6 @@ class Runner:
                 slot.prompt_logprobs.clear()
         response.seconds = perf_counter() - started
         return response
-
-    def _update_slots(self, plan: ExecuteRequest) -> None:
-        limits = self._device.limits
-        for index in plan.releases:
-            self.slots.pop(index, None)
-        for admission in plan.admissions:
-            if admission.slot in self.slots or not 0 <= admission.slot < limits.max_num_seqs:
-                raise PlanError(f"slot {admission.slot} is not free")
-            self.slots[admission.slot] = Slot.admit(admission)
-            log.info(
-                "request_admitted",
-                request_id=admission.request_id,
-                trace_id=admission.trace_id or None,
-                num_tokens=len(admission.token_ids),
-                shared_blocks=len(admission.shared_blocks),
-            )
-        if unknown := {*plan.slots, *plan.new_block_slots} - self.slots.keys():
-            raise PlanError(f"slot {min(unknown)} is empty")
-        for index, block in zip(plan.new_block_slots, plan.new_blocks, strict=True):
-            self.slots[index].blocks.append(block)
 
     def _check_bounds(self, plan: ExecuteRequest) -> None:
         """The kernels check none."""

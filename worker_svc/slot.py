@@ -17,6 +17,7 @@ class Slot:
     prefill_len: int
     blocks: list[int]
     num_shared_blocks: int
+    # Shared with the other choices of its call. `seed` and `scores_prompt` are its own.
     sampling: Sampling
     # Whether a bias, a penalty or min_tokens changes its logits, so that a plain request skips those checks.
     shifts_logits: bool
@@ -29,11 +30,13 @@ class Slot:
     # Output tokens that the matcher has seen.
     num_matched: int = 0
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    seed: int = 0
+    scores_prompt: bool = False
 
     @classmethod
-    def admit(cls, admission: Admission) -> "Slot":
-        params = Sampling()
-        params.CopyFrom(admission.sampling)  # A reference would keep the whole plan alive.
+    def admit(cls, admission: Admission, shared: Sampling | None = None) -> "Slot":
+        """`shared` takes the place of the admission's own options."""
+        params = admission.sampling if shared is None else shared
         penalized = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
         return cls(
             list(admission.token_ids),
@@ -45,6 +48,8 @@ class Slot:
             shifts_logits=bool(penalized or params.logit_bias or params.min_tokens),
             is_penalized=bool(penalized),
             reads_back=bool(params.grammar or params.HasField("logprobs")),
+            seed=admission.seed if admission.HasField("seed") else params.seed,
+            scores_prompt=params.HasField("prompt_logprobs") and not admission.skips_prompt_logprobs,
         )
 
     @property
@@ -53,4 +58,4 @@ class Slot:
 
     @property
     def wants_prompt_logprobs(self) -> bool:
-        return self.sampling.HasField("prompt_logprobs") and not self.num_generated
+        return self.scores_prompt and not self.num_generated

@@ -51,3 +51,13 @@ def test_a_grammar_that_kills_workers_fails_its_request():
         h.kill(h.replica)
         h.replica = h.add_worker(limits())
     assert request.end is End.FAILED
+
+
+def test_many_choices_of_a_long_cached_prompt_are_admitted_over_several_plans():
+    h = Harness(limits(max_model_len=20_000, max_num_seqs=128, max_num_batched_tokens=20_000, num_blocks=1000))
+    h.add("first", [1] * 16_385, 1)
+    h.step()
+    for name in range(128):
+        h.add(name, [1] * 16_385, 1)
+    h.plan()
+    assert len(h.replica.in_flight[0].admissions) == 16

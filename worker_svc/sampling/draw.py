@@ -12,14 +12,16 @@ from steeple.v1.worker_pb2 import Sampling
 from worker_svc.sampling.upload import upload
 
 
-def draw(logits: Tensor, params: Sequence[Sampling], positions: Sequence[int]) -> Tensor:
+def draw(logits: Tensor, params: Sequence[Sampling], positions: Sequence[int], seeds: Sequence[int] = ()) -> Tensor:
+    """`seeds` take the place of those in `params`."""
+    seeds = seeds or [sampling.seed for sampling in params]
     tokens = _argmax(logits)
     rows = [row for row, sampling in enumerate(params) if sampling.temperature]
     if rows:
         index = _to(logits, rows, torch.int64)
         weights = filtered_weights(logits[index], [params[row] for row in rows])
         # The largest of weight / Exp(1) is a draw in proportion to the weights, and small errors rarely change it.
-        noise = _exponential_noise([noise_keys(params[row].seed, positions[row]) for row in rows], weights)
+        noise = _exponential_noise([noise_keys(seeds[row], positions[row]) for row in rows], weights)
         tokens[index] = _argmax(weights.div_(noise))
     return tokens
 

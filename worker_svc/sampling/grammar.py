@@ -1,6 +1,8 @@
 """Holds requests to their grammars. A matcher is rebuilt from the output tokens wherever its request goes."""
 
+import time
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 
 import numpy as np
@@ -10,8 +12,11 @@ from torch import Tensor
 
 from steeple.common.grammar_tokenizer import grammar_tokenizer
 from steeple.v1.scheduler_pb2 import Model
+from steeple.v1.worker_pb2 import Sampling
 from worker_svc.sampling.upload import upload
 from worker_svc.slot import Slot
+
+TOKENS_PER_REPLAY = 64
 
 
 class Grammars:
@@ -19,14 +24,21 @@ class Grammars:
         # Built now, since it takes long enough to freeze every running stream.
         self._tokenizer = grammar_tokenizer(model)
         self._compiled = lru_cache(maxsize=16)(self._compile)
+        # llguidance lets go of the GIL while it compiles. One thread, so that grammars take one core at most.
+        self._thread = ThreadPoolExecutor(1, "grammars")
+
+    def prepare(self, sampling: Sampling, output_ids: list[int]) -> Future[LLMatcher]:
+        """Makes a matcher that has seen the output so far, beside the steps."""
+        return self._thread.submit(self._follow, sampling, output_ids)
 
     def mask(self, logits: Tensor, slots: Sequence[Slot]) -> dict[int, str]:
         """Bars the tokens that a row's grammar forbids. Returns the errors, by row."""
         errors, barred = {}, {}
         for row, slot in enumerate(slots):
-            if not (slot.reads_back and slot.sampling.grammar):
+            if slot.matcher is None and slot.reads_back and slot.sampling.grammar:  # It was not prepared.
+                slot.matcher = self._follow(slot.sampling, [])
+            if (matcher := slot.matcher) is None:
                 continue
-            matcher = slot.matcher = slot.matcher or self._compiled(slot.sampling.grammar).deep_copy()
             matcher.consume_tokens(slot.tokens[slot.prompt_len + slot.num_matched :])
             slot.num_matched = slot.num_generated
             allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)
@@ -39,6 +51,16 @@ class Grammars:
             rows, masks = upload(rows, logits.device), upload(masks, logits.device)
             logits[rows] = logits[rows].masked_fill_(masks, -torch.inf)
         return errors
+
+    def _follow(self, sampling: Sampling, output_ids: list[int]) -> LLMatcher:
+        matcher = self._compiled(sampling.grammar).deep_copy()
+        for start in range(0, len(output_ids), TOKENS_PER_REPLAY):
+            began = time.thread_time()
+            matcher.consume_tokens(output_ids[start : start + TOKENS_PER_REPLAY])
+            # That call keeps the GIL, which a step needs back after each of its many kernels.
+            time.sleep(time.thread_time() - began)
+        matcher.compute_bitmask()  # The first mask is by far the dearest.
+        return matcher
 
     def _compile(self, grammar: str) -> LLMatcher:
         assert isinstance(self._tokenizer, LLTokenizer), "the gateway refuses grammars for such a model"

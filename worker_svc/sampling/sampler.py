@@ -21,14 +21,15 @@ LOGPROB_FLOOR = -9999.0
 def plain_draw(logits: Tensor, slots: Sequence[Slot]) -> tuple[Tensor, Tensor]:
     """The tokens, and their logits as a column. Overwrites the logits."""
     apply_rules(logits, slots)
-    drawn = draw(logits, [slot.sampling for slot in slots], [slot.num_generated for slot in slots])
+    positions, seeds = [slot.num_generated for slot in slots], [slot.seed for slot in slots]
+    drawn = draw(logits, [slot.sampling for slot in slots], positions, seeds)
     return drawn, logits.gather(1, drawn[:, None])
 
 
 class Sampler:
     def __init__(self, model: Model, fused: bool = False) -> None:
         """`fused` draws with the CUDA kernel."""
-        self._grammars, self._fused, self._draw = Grammars(model), fused, plain_draw
+        self.grammars, self._fused, self._draw = Grammars(model), fused, plain_draw
         if fused:
             from worker_svc.devices.cuda.fused_draw import fused_draw
 
@@ -53,7 +54,7 @@ class Sampler:
 
     def choose(self, logits: Tensor, slots: Sequence[Slot]) -> tuple[Tensor, Tensor, dict[int, str]]:
         """The tokens, their logits as a column, and the grammars' errors by row. Never waits for the device."""
-        errors = self._grammars.mask(logits, slots)
+        errors = self.grammars.mask(logits, slots)
         return *self._draw(logits, slots), errors
 
 

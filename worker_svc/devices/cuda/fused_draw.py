@@ -26,7 +26,7 @@ def fused_draw(logits: Tensor, slots: Sequence[Slot]) -> tuple[Tensor, Tensor]:
         params = slot.sampling
         orders += _ORDER.pack(
             0 if slot.tally is None else slot.tally.data_ptr(),
-            *noise_keys(params.seed, slot.num_generated),
+            *noise_keys(slot.seed, slot.num_generated),
             min(params.top_k or vocab, vocab),
             1 if slot.num_generated < params.min_tokens else 0,
             params.temperature,

@@ -1,0 +1,56 @@
+"""Turns one worker's plans into messages. The options of a call go to it once, however many choices it runs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from scheduler_svc.core.plan import Plan
+from scheduler_svc.core.request import Request
+from scheduler_svc.session import Ticket
+from steeple.common.logs import trace_id_of
+from steeple.v1.worker_pb2 import ExecuteRequest, Sampling
+
+
+class PlanEncoder:
+    def __init__(self, tickets: Mapping[Request, Ticket]) -> None:
+        self._tickets = tickets
+        # The options that the worker has, by slot.
+        self._sent: dict[int, Sampling] = {}
+
+    def encode(self, plan: Plan) -> ExecuteRequest:
+        message = ExecuteRequest(
+            step=plan.step,
+            releases=plan.releases,
+            slots=plan.slots,
+            starts=plan.starts,
+            counts=plan.counts,
+            samples=plan.samples,
+            num_decodes=plan.num_decodes,
+            new_block_slots=plan.new_block_slots,
+            new_blocks=plan.new_blocks,
+        )
+        for slot in plan.releases:
+            self._sent.pop(slot, None)
+        for preparation in plan.preparations:
+            slot, request = preparation.slot, preparation.request
+            options = self._options(slot, self._tickets[request].sampling)
+            message.preparations.add(slot=slot, output_ids=request.tokens[request.prompt_len :], **options)
+        for slot, request, token_ids, shared_blocks in plan.admissions:
+            ticket = self._tickets[request]
+            message.admissions.add(
+                slot=slot,
+                request_id=request.id,
+                token_ids=token_ids,
+                prompt_len=request.prompt_len,
+                shared_blocks=shared_blocks,
+                trace_id=trace_id_of(ticket.traceparent),
+                seed=ticket.seed,
+                skips_prompt_logprobs=not request.wants_prompt_logprobs,
+                **self._options(slot, ticket.sampling),
+            )
+        return message
+
+    def _options(self, slot: int, sampling: Sampling) -> dict[str, Any]:
+        """The field that gives them to the slot."""
+        holder = next((other for other, sent in self._sent.items() if sent is sampling), None)
+        self._sent[slot] = sampling
+        return {"sampling": sampling} if holder is None else {"same_as_slot": holder}
