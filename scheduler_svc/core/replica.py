@@ -149,6 +149,8 @@ class Replica:
             owed = sum(blocks_for(s.max_len) - len(s.blocks) for s in self.sequences)
         else:
             needed = len(request.tokens)
+            if request.timeline.num_preemptions:
+                needed += 1  # It was preempted for want of its next block, and without that would be again at once.
             owed = sum(blocks_for(s.num_known) - len(s.blocks) for s in self.sequences if not s.is_spent)
         held = sum(1 for block in hit if self.pool.references[block])
         return blocks_for(needed) - held <= self.pool.num_free - owed

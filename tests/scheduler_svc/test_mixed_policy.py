@@ -159,3 +159,11 @@ def test_cancelling_at_any_moment_frees_everything(steps_before):
         h.core.finish(request, End.ABORT, h.now)
     h.assert_nothing_leaked()
     assert (request.end, h.streams["a"]) == (ended or End.ABORT, streamed)
+
+
+def test_a_request_preempted_at_the_end_of_a_block_waits_until_it_can_go_on():
+    h = Harness(limits(num_blocks=4), plans_in_flight=2)
+    h.add("old", 70, 50)
+    request = h.add("new", 64, 50)
+    h.run()
+    assert request.timeline.num_preemptions == 1
