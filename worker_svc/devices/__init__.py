@@ -39,8 +39,8 @@ class Device(Protocol):
 
 
 @runtime_checkable
-class QueuingDevice(Device, Protocol):
-    """Its calls only queue work, which runs in order, so the host can prepare a step while the last one runs."""
+class QueuingDevice(Protocol):
+    """A device whose calls only queue work, which runs in order, so the host can prepare a step while one runs."""
 
     def feed(self, tokens: Tensor) -> None:
         """Keeps a step's sampled tokens. From now on, the token id ~r in a batch stands for tokens[r]."""

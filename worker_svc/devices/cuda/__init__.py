@@ -4,12 +4,12 @@ from importlib.util import find_spec
 
 from steeple.common.settings import StartupError
 from worker_svc.checkpoint import Checkpoint
-from worker_svc.devices import QueuingDevice
+from worker_svc.devices import Device
 from worker_svc.devices.cuda.card import Card
 from worker_svc.settings import WorkerSettings
 
 
-def open_device(settings: WorkerSettings, checkpoint: Checkpoint) -> QueuingDevice:
+def open_device(settings: WorkerSettings, checkpoint: Checkpoint) -> Device:
     card = Card(settings.host_share)
     if not find_spec("triton"):
         raise StartupError("--device cuda needs Triton, which comes with torch's CUDA build for Linux")
