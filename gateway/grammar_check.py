@@ -11,11 +11,12 @@ from hashlib import sha256
 
 from llguidance import LLMatcher, LLTokenizer
 
+from gateway.turns import Turns
 from steeple.common.grammar_tokenizer import grammar_tokenizer
 from steeple.errors import InvalidRequestError, UnavailableError
 from steeple.v1.scheduler_pb2 import Model
 
-# A worker compiles the grammar again inside a step, so this also bounds the pause that it can cause there.
+# A worker compiles the grammar again, so this bounds its work too.
 PROCESSOR_SECONDS = 1.0
 # A quarter of what a worker has.
 STACK_BYTES = 2 << 20
@@ -28,17 +29,13 @@ class GrammarChecker:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._helper: asyncio.subprocess.Process | None = None
-        self._turn = asyncio.Lock()
+        self._turns = Turns("grammars")
         self._problems: OrderedDict[bytes, str] = OrderedDict()
 
     async def check(self, grammar: str, name: str) -> None:
         key = sha256(grammar.encode()).digest()
         if (problem := self._problems.get(key)) is None:
-            await self._turn.acquire()
-            # A caller that leaves gives up its place in the line, but must not break off an exchange.
-            exchange = asyncio.create_task(self._ask(key, grammar))
-            exchange.add_done_callback(lambda _: self._turn.release())
-            problem = await asyncio.shield(exchange)
+            problem = await self._turns.run(len(grammar), lambda: self._ask(key, grammar))
         if problem:
             raise InvalidRequestError(f"{name} cannot be enforced: {problem}")
 

@@ -8,6 +8,11 @@ from steeple.errors import InvalidRequestError
 MAX_JSON_DEPTH = 64
 
 
+def most_values(text: str) -> int:
+    """At least as many as the text holds, and quick to count: parsing is slow and takes 100 bytes for a `[]`."""
+    return 1 + text.count(",") + text.count("[") + text.count("{")
+
+
 def json_object(text: str, name: str) -> dict[str, Any]:
     """Empty text and null count as an empty object."""
     try:

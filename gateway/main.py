@@ -12,6 +12,7 @@ import uvicorn
 
 from gateway.grpc_front import InferenceService
 from gateway.openai_api.app import build_app
+from gateway.openai_api.stalled_clients import http_protocol
 from gateway.request_path import RequestPath
 from gateway.scheduler_link import SchedulerLink
 from gateway.settings import GatewaySettings
@@ -59,6 +60,7 @@ async def serve(settings: GatewaySettings) -> None:
             access_log=False,
             lifespan="off",
             ws="none",
+            http=http_protocol(settings.client_timeout),
             timeout_keep_alive=75,
             timeout_graceful_shutdown=3,
             ssl_certfile=settings.tls_cert,

@@ -1,9 +1,9 @@
 """The one path that a request takes, whichever front it came through."""
 
-import asyncio
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from time import monotonic
 
 import structlog
@@ -13,8 +13,10 @@ from gateway.choice import Choice
 from gateway.generation import Generation
 from gateway.grammar import grammar_source
 from gateway.metrics import OPEN_CALLS, note_error
+from gateway.order import Order
 from gateway.scheduler_link import SchedulerLink
 from gateway.settings import GatewaySettings
+from gateway.threads import Threads
 from gateway.validation import request_id_of, validate
 from gateway.vocabulary import Vocabulary
 from steeple.common.logs import trace_id_of
@@ -25,6 +27,8 @@ from steeple.v1.scheduler_pb2 import Call
 
 log = structlog.get_logger()
 
+# For tokenizing and detokenizing, unless the context is longer.
+MAX_TOKENS_TO_CONVERT = 1 << 20
 # W3C asks that a malformed traceparent be ignored.
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 
@@ -32,6 +36,7 @@ _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-
 class RequestPath:
     def __init__(self, settings: GatewaySettings, link: SchedulerLink) -> None:
         self.link = link
+        self.threads = Threads(link.changed.set)
         self.draining = False
         self.num_calls = 0
         self._settings = settings
@@ -40,7 +45,7 @@ class RequestPath:
 
     @property
     def ready(self) -> bool:
-        return self.link.capacity.ready and not self.draining
+        return self.link.capacity.ready and not self.draining and not self.threads.stalled
 
     @asynccontextmanager
     async def generate(
@@ -49,10 +54,11 @@ class RequestPath:
         timeout: float | None = None,
         traceparent: str = "",
         arrived: float | None = None,
+        check: Callable[[list[Order]], None] | None = None,
     ) -> AsyncIterator[Generation]:
         """Starts every choice of every request, numbered in that order. Leaving aborts what has not finished.
 
-        The first request's options hold for them all.
+        The first request's options hold for them all. `check` may refuse the call once it is validated.
         """
         arrived = monotonic() if arrived is None else arrived
         traceparent = traceparent if _TRACEPARENT.fullmatch(traceparent) else ""
@@ -69,8 +75,10 @@ class RequestPath:
             if self.draining:
                 raise UnavailableError("this gateway is shutting down")
             vocabulary = await self.link.vocabulary()
-            # Tokenizing can take a second, which no other stream should feel.
-            choices = await asyncio.to_thread(self._prepare, requests, vocabulary, arrived)
+            size = sum(request.ByteSize() for request in requests)
+            choices = await self.threads.run(size, self._prepare, requests, vocabulary, arrived)
+            if check:
+                check([choice.order for choice in choices])
             first = choices[0].order
             if grammar := first.sampling.grammar:
                 await vocabulary.grammar_checker.check(grammar, str(grammar_source(requests[0])))
@@ -100,14 +108,26 @@ class RequestPath:
                 self.link.close(generation)
 
     async def tokenize(self, request: pb.TokenizeRequest) -> list[int]:
-        vocabulary = await self.link.vocabulary()
+        vocabulary, limit = await self.link.vocabulary(), self._max_tokens_to_convert
         if request.HasField("chat"):
-            return await asyncio.to_thread(vocabulary.encode_chat, request.chat)
-        special = request.add_special_tokens or not request.HasField("add_special_tokens")
-        return await asyncio.to_thread(vocabulary.encode, request.text, special)
+            encode = partial(vocabulary.encode_chat, request.chat, limit, request.add_special_tokens)
+        else:
+            special = request.add_special_tokens or not request.HasField("add_special_tokens")
+            encode = partial(vocabulary.encode, request.text, special, limit)
+        token_ids = await self.threads.run(request.ByteSize(), encode)
+        if len(token_ids) > limit:
+            raise InvalidRequestError(f"the prompt has {len(token_ids)} tokens; the limit is {limit}")
+        return token_ids
 
     async def detokenize(self, request: pb.DetokenizeRequest) -> str:
-        return await asyncio.to_thread((await self.link.vocabulary()).decode, request.token_ids)
+        vocabulary, limit = await self.link.vocabulary(), self._max_tokens_to_convert
+        if len(request.token_ids) > limit:
+            raise InvalidRequestError(f"tokens has {len(request.token_ids)} entries; the limit is {limit}")
+        return await self.threads.run(request.ByteSize(), vocabulary.decode, request.token_ids)
+
+    @property
+    def _max_tokens_to_convert(self) -> int:
+        return max(MAX_TOKENS_TO_CONVERT, self.link.capacity.max_model_len)
 
     def _prepare(self, requests: Sequence[pb.GenerateRequest], vocabulary: Vocabulary, arrived: float) -> list[Choice]:
         orders = validate(requests[0], vocabulary, self.link.capacity.max_model_len, requests[1:])

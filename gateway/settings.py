@@ -12,3 +12,4 @@ class GatewaySettings(SchedulerClientSettings):
     scheduler_timeout: float = flag(300.0, "Seconds that a request waits for a scheduler and its model.", minimum=0)
     metrics_from: str | None = flag(None, "NAME=HOST:PORT,... of other services whose metrics /metrics includes.")
     max_buffered_tokens: int = flag(4096, "Tokens that a client may leave unread before it is cut off.", minimum=1)
+    client_timeout: float = flag(60.0, "Seconds that an HTTP client may stall in sending or reading.", minimum=0.1)

@@ -11,11 +11,14 @@ from steeple.errors import InvalidRequestError
 from steeple.v1 import inference_pb2 as pb
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
+MAX_TOOLS = 10_000
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 
 
 def offered_tools(chat: pb.Chat) -> list[pb.Tool]:
     """Those that the model may call."""
+    if len(chat.tools) > MAX_TOOLS:
+        raise InvalidRequestError(f"tools has {len(chat.tools)} entries; the limit is {MAX_TOOLS}")
     names = [tool.name for tool in chat.tools]
     if len(set(names)) < len(names) or not all(map(_TOOL_NAME.fullmatch, names)):
         raise InvalidRequestError("tools need distinct names of 1 to 128 letters, digits, '_', '.', ':' or '-'")

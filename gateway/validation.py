@@ -10,6 +10,7 @@ from typing import Any
 
 from gateway.grammar import build_grammar
 from gateway.order import Order
+from gateway.threads import stop_if_caller_left
 from gateway.tool_calls import offered_tools
 from gateway.vocabulary import Vocabulary
 from steeple.connection import MAX_REQUEST_BYTES
@@ -74,6 +75,7 @@ def validate(
 
     orders, num_tokens = [], 0
     for source in sources:
+        stop_if_caller_left()
         prompt = pb.TokenIds(ids=_prompt(source, vocabulary, max_model_len))
         max_tokens = _max_tokens(params, len(prompt.ids), max_model_len)
         num_tokens += len(prompt.ids) * n

@@ -1,22 +1,30 @@
 """The model's tokenizer: text to tokens, and each token back to its bytes."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer
+from tokenizers.pre_tokenizers import ByteLevel
 
 from gateway.chat_template import ChatTemplate
 from gateway.grammar_check import GrammarChecker
+from gateway.threads import stop_if_caller_left
 from steeple.errors import InvalidRequestError
 from steeple.v1.inference_pb2 import Chat, Logprobs
 from steeple.v1.scheduler_pb2 import Model
 
 # Byte-level BPE spells printable bytes as themselves, and the others as the characters from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
-_BYTE_OF |= {chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))}
+_ALPHABET = sorted(ByteLevel.alphabet())
+_BYTE_OF = dict(zip(_ALPHABET, sorted(range(0x100), key=lambda byte: chr(byte) not in _ALPHABET), strict=True))
 # Far above any real text's characters per token, so that a hopeless prompt is refused without tokenizing it.
 MAX_CHARACTERS_PER_TOKEN = 64
+# For text in either direction.
+MAX_TEXT_BYTES = 8 << 20
+# The tokenizer needs some 300 bytes for each token, so a longer text's tokens are first counted slice by slice.
+SLICE_CHARACTERS = 1 << 16
+# Far more than a cut through a word can add.
+TOKENS_PER_CUT = 64
 
 
 class Vocabulary:
@@ -50,17 +58,25 @@ class Vocabulary:
             raise InvalidRequestError(
                 f"the prompt's {len(text)} characters cannot fit the context of {max_tokens} tokens"
             )
+        if (size := len(text.encode())) > MAX_TEXT_BYTES:
+            raise InvalidRequestError(f"the prompt has {size} bytes; the limit is {MAX_TEXT_BYTES}")
+        if max_tokens and len(text) > SLICE_CHARACTERS and size > max_tokens:
+            _check_token_count(tokenizer, text, max_tokens)
         # Unlike encode, the batch call lets go of the GIL.
         return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
-    def encode_chat(self, chat: Chat, max_tokens: int | None = None) -> list[int]:
+    def encode_chat(self, chat: Chat, max_tokens: int | None = None, add_special_tokens: bool = False) -> list[int]:
+        """The template writes any special tokens itself."""
         self.require_tokenizer("a chat")
-        # The template writes any special tokens itself.
-        return self.encode(self._template.render(chat), add_special_tokens=False, max_tokens=max_tokens)
+        return self.encode(self._template.render(chat), add_special_tokens, max_tokens)
 
     def decode(self, token_ids: Sequence[int]) -> str:
+        tokenizer, token_ids = self.require_tokenizer("detokenizing"), list(token_ids)
         self.check_ids(token_ids, "tokens")
-        return str(self.require_tokenizer("detokenizing").decode(list(token_ids), skip_special_tokens=False))
+        size = sum(len(self.piece(token_id)) * count for token_id, count in Counter(token_ids).items())
+        if size > MAX_TEXT_BYTES:
+            raise InvalidRequestError(f"the tokens spell {size} bytes; the limit is {MAX_TEXT_BYTES}")
+        return str(tokenizer.decode_batch([token_ids], skip_special_tokens=False)[0])
 
     def check_ids(self, token_ids: Sequence[int], name: str) -> None:
         for extreme in (min(token_ids, default=0), max(token_ids, default=0)):
@@ -91,3 +107,13 @@ class Vocabulary:
             if all(character in _BYTE_OF for character in spelling):
                 return bytes(_BYTE_OF[character] for character in spelling)
         return text.encode()
+
+
+def _check_token_count(tokenizer: Tokenizer, text: str, limit: int) -> None:
+    """Refuses only what is surely too long, and as soon as that shows."""
+    count = 0
+    for start in range(0, len(text), SLICE_CHARACTERS):
+        stop_if_caller_left()
+        count += len(tokenizer.encode_batch_fast([text[start : start + SLICE_CHARACTERS]])[0]) - TOKENS_PER_CUT
+        if count > limit:
+            raise InvalidRequestError(f"the prompt has more tokens than the limit of {limit}")

@@ -1,7 +1,7 @@
 """The routes."""
 
-import asyncio
 import time
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import structlog
@@ -14,13 +14,14 @@ from starlette.requests import ClientDisconnect
 
 from gateway.metrics import all_metrics, note_error
 from gateway.openai_api.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody
-from gateway.openai_api.replies import Json
+from gateway.openai_api.replies import Json, to_json
 from gateway.openai_api.responses import (
     BodyTooLargeError,
     GenerationResponse,
     ModelNotFoundError,
     error_body,
     error_response,
+    while_connected,
 )
 from gateway.request_path import RequestPath
 from gateway.settings import GatewaySettings
@@ -28,11 +29,12 @@ from gateway.validation import REQUEST_ID
 from steeple.common.rpc import bearer_matches
 from steeple.errors import AuthenticationError, SteepleError
 from steeple.options import detokenize_request
+from steeple.v1 import inference_pb2 as pb
 
 log = structlog.get_logger()
 
 MAX_BODY_BYTES = 8 << 20
-BodyT = TypeVar("BodyT", bound=Body)
+T = TypeVar("T")
 
 
 def build_app(path: RequestPath, settings: GatewaySettings) -> FastAPI:
@@ -50,11 +52,22 @@ def build_app(path: RequestPath, settings: GatewaySettings) -> FastAPI:
         if name and name != served:
             raise ModelNotFoundError(f"the model {name[:200]!r} does not exist; this server has {served!r}")
 
+    async def read(request: Request, convert: Callable[[bytes], T]) -> T:
+        """A parsed body can take twenty times its bytes, so it lives only as long as `convert` runs."""
+        data = await _read(request)
+        return await while_connected(request.receive, path.threads.run(len(data), convert, data))
+
+    async def json_response(size: int, content: Json) -> Response:
+        return Response(await path.threads.run(size, to_json, content), media_type="application/json")
+
     async def generate(request: Request, kind: type[GenerationBody]) -> Response:
+        def convert(data: bytes) -> tuple[GenerationBody, list[pb.GenerateRequest]]:
+            body = kind.parse(data)
+            request.state.request_id = body.request_id = body.request_id or _request_id(request)
+            return body.for_reply(), body.requests()
+
         arrived = time.monotonic()
-        body = await _read(request, kind)
-        request.state.request_id = body.request_id = body.request_id or _request_id(request)
-        requests = await asyncio.to_thread(body.requests)
+        body, requests = await read(request, convert)
         await check_model(body.model)
         return GenerationResponse(path, body, requests, request.headers.get("traceparent", ""), arrived)
 
@@ -69,17 +82,27 @@ def build_app(path: RequestPath, settings: GatewaySettings) -> FastAPI:
         return await generate(request, ChatBody)
 
     @api.post("/tokenize", **_takes(TokenizeBody))
-    async def tokenize(request: Request) -> Json:
-        body = await _read(request, TokenizeBody)
-        await check_model(body.model)
-        tokens = await path.tokenize(await asyncio.to_thread(body.request))
-        return {"tokens": tokens, "count": len(tokens), "max_model_len": path.link.capacity.max_model_len}
+    async def tokenize(request: Request) -> Response:
+        def convert(data: bytes) -> tuple[str | None, pb.TokenizeRequest]:
+            body = TokenizeBody.parse(data)
+            return body.model, body.request()
+
+        model, prompt = await read(request, convert)
+        await check_model(model)
+        tokens = await while_connected(request.receive, path.tokenize(prompt))
+        content = {"tokens": tokens, "count": len(tokens), "max_model_len": path.link.capacity.max_model_len}
+        return await json_response(len(tokens), content)
 
     @api.post("/detokenize", **_takes(DetokenizeBody))
-    async def detokenize(request: Request) -> Json:
-        body = await _read(request, DetokenizeBody)
-        await check_model(body.model)
-        return {"prompt": await path.detokenize(detokenize_request(body.tokens))}
+    async def detokenize(request: Request) -> Response:
+        def convert(data: bytes) -> tuple[str | None, pb.DetokenizeRequest]:
+            body = DetokenizeBody.parse(data)
+            return body.model, detokenize_request(body.tokens)
+
+        model, tokens = await read(request, convert)
+        await check_model(model)
+        text = await while_connected(request.receive, path.detokenize(tokens))
+        return await json_response(len(text), {"prompt": text})
 
     @api.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
@@ -101,7 +124,7 @@ def build_app(path: RequestPath, settings: GatewaySettings) -> FastAPI:
         """The gateway is alive."""
         return {"status": "ok"}
 
-    @app.get("/ready", responses={503: {"description": "No worker can serve, or the gateway is draining."}})
+    @app.get("/ready", responses={503: {"description": "No worker can serve, or the gateway is stuck or draining."}})
     async def ready() -> Response:
         """A worker can serve."""
         return JSONResponse({"ready": path.ready}, 200 if path.ready else 503)
@@ -141,13 +164,13 @@ def _takes(kind: type[Body]) -> dict[str, Any]:
     }
 
 
-async def _read(request: Request, kind: type[BodyT]) -> BodyT:
-    too_large = BodyTooLargeError(f"the body exceeds the limit of {MAX_BODY_BYTES} bytes")
+async def _read(request: Request) -> bytes:
+    too_large = f"the body exceeds the limit of {MAX_BODY_BYTES} bytes"
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
+        raise BodyTooLargeError(too_large)
     data = bytearray()
     async for part in request.stream():
         data += part
         if len(data) > MAX_BODY_BYTES:
-            raise too_large
-    return await asyncio.to_thread(kind.parse, bytes(data))
+            raise BodyTooLargeError(too_large)
+    return bytes(data)

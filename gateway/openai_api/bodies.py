@@ -12,6 +12,8 @@ from steeple.v1 import inference_pb2 as pb
 
 MAX_PROMPTS = 2048
 MAX_ITEMS = 10_000
+# Each parses to a hundred bytes or more, and all streams stand still while a body is parsed.
+MAX_BRACKETS = 500_000
 _COUNTED = ("logit_bias", "messages", "tools")
 COMPLETION_MAX_TOKENS = 16
 
@@ -41,6 +43,8 @@ class Body(BaseModel):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
+        if (count := data.count(b"[") + data.count(b"{")) > MAX_BRACKETS:
+            raise InvalidRequestError(f"the body has {count} opening brackets; the limit is {MAX_BRACKETS}")
         try:
             content = from_json(data.decode("utf-8-sig"), allow_inf_nan=False)
         except ValueError as error:
@@ -124,6 +128,11 @@ class GenerationBody(Body):
         """One for each prompt. The first has the options of them all."""
         raise NotImplementedError
 
+    def for_reply(self) -> Self:
+        """A copy with only what shapes the reply, which is small enough to keep while the model runs."""
+        kept = ("model", "stream", "stream_options", "return_token_ids", "echo", "logprobs")
+        return self.model_construct(**{name: value for name, value in self if name in kept})
+
     def _options(self) -> dict[str, Any]:
         options = {name: value for name, value in self if name in ChatOptions.__annotations__}
         if self.max_completion_tokens is not None:
@@ -193,7 +202,7 @@ class ChatBody(GenerationBody):
 class TokenizeBody(Body):
     model: str | None = None
     prompt: str | None = None
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = None
     messages: Objects | None = None
     tools: Objects | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -202,10 +211,11 @@ class TokenizeBody(Body):
     def request(self) -> pb.TokenizeRequest:
         options = {name: value for name, value in self if name in ChatOptions.__annotations__ and value is not None}
         if self.messages is not None and self.prompt is None:
-            return pb.TokenizeRequest(chat=chat_request(self.messages, options).chat)
+            chat = chat_request(self.messages, options).chat
+            return pb.TokenizeRequest(chat=chat, add_special_tokens=bool(self.add_special_tokens))
         if self.prompt is None or self.messages is not None or options:
             raise InvalidRequestError("give either prompt, or messages with their tools and template options")
-        return tokenize_request(self.prompt, self.add_special_tokens)
+        return tokenize_request(self.prompt, self.add_special_tokens is not False)
 
 
 class DetokenizeBody(Body):

@@ -29,13 +29,13 @@ class ChatReply(Reply):
                 entry["index"] = self._num_calls[response.index]
             message.setdefault("tool_calls", []).append(entry)
             self._num_calls[response.index] += 1
-        entries = [
+        entries = (
             _logprob(entry.chosen) | {"top_logprobs": [_logprob(token) for token in entry.top]}
             for entry in response.logprobs
-        ]
+        )
         return {
             "delta" if self._body.stream else "message": message,
-            "logprobs": {"content": entries} if entries else None,
+            "logprobs": {"content": entries} if response.logprobs else None,
         }
 
 

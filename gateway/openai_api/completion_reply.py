@@ -4,6 +4,7 @@ import codecs
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 
 from gateway.openai_api.bodies import CompletionBody
 from gateway.openai_api.replies import Json, Reply, token_text
@@ -31,6 +32,9 @@ class CompletionReply(Reply):
         """By choice."""
         return defaultdict(_TextOffsets)
 
+    def _echoed_tokens(self, index: int) -> int:
+        return self._generation.choices[index].order.prompt_len if self._body.echo else 0
+
     def _content(self, response: pb.GenerateResponse, first: bool) -> Json:
         vocabulary, request = self._vocabulary, self._requests[response.index // self._per_prompt]
         text, echoed = response.text, []
@@ -47,17 +51,19 @@ class CompletionReply(Reply):
         entries = [*response.prompt_logprobs, *response.logprobs]
         tokens = opening + [entry.chosen for entry in entries]
         # Special tokens are in the text only where the prompt spelled them.
-        hidden = (
-            token.token_id in vocabulary.special_ids
-            and (place >= len(echoed) or (request.HasField("text") and token_text(token) not in request.text))
-            for place, token in enumerate(tokens)
-        )
-        offsets = self._text_offsets[response.index]
+        unspelled = set()
+        if echoed and request.HasField("text"):
+            prompt = request.text.encode()
+            unspelled = {i for i in vocabulary.special_ids.intersection(echoed) if vocabulary.piece(i) not in prompt}
+        offsets = []
+        for place, token in enumerate(tokens):
+            hidden = token.token_id in (unspelled if place < len(echoed) else vocabulary.special_ids)
+            offsets.append(self._text_offsets[response.index].advance(b"" if hidden else token.piece))
         return {
             "tokens": [token_text(token) for token in tokens],
             "token_logprobs": [None] * len(opening) + [entry.chosen.logprob for entry in entries],
-            "top_logprobs": [None] * len(opening) + [_alternatives(entry) for entry in entries],
-            "text_offset": [offsets.advance(b"" if skip else t.piece) for t, skip in zip(tokens, hidden, strict=True)],
+            "top_logprobs": chain([None] * len(opening), map(_alternatives, entries)),
+            "text_offset": offsets,
         }
 
 

@@ -1,14 +1,18 @@
 """Writes GenerateResponses as OpenAI's objects, whole or chunk by chunk. Each route adds its own content."""
 
-import asyncio
 import json
 import time
 from abc import ABC, abstractmethod
 from typing import Any
 
+import pydantic_core
+
 from gateway.generation import Generation
-from gateway.openai_api.bodies import GenerationBody
+from gateway.openai_api.bodies import CompletionBody, GenerationBody
+from gateway.order import Order
+from gateway.threads import Threads
 from gateway.vocabulary import Vocabulary
+from steeple.errors import InvalidRequestError
 from steeple.results import fields_of
 from steeple.v1 import inference_pb2 as pb
 
@@ -18,11 +22,29 @@ FINISH_REASONS = {
     pb.FINISH_REASON_LENGTH: "length",
     pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
+# An unstreamed reply is held until it is complete. Its values are its logprobs and its echoed tokens.
+MAX_WHOLE_VALUES = 1 << 20
+MAX_WHOLE_BYTES = 128 << 20
+_TOO_MANY_VALUES = (
+    f"an unstreamed reply may have {MAX_WHOLE_VALUES} logprobs and echoed tokens, counting every choice and "
+    "alternative: stream it, or lower n, max_tokens or the number of logprobs"
+)
+
+
+def check_whole_size(body: GenerationBody, params: pb.SamplingParams, orders: list[Order]) -> None:
+    """Without max_tokens, most answers end long before the context does, so those are counted as they come."""
+    num_values = 0
+    if isinstance(body, CompletionBody) and body.echo:
+        num_values += sum(order.prompt_len for order in orders)
+    if params.HasField("logprobs"):
+        num_values += len(orders) * params.max_tokens * (1 + params.logprobs)
+    if num_values > MAX_WHOLE_VALUES:
+        raise InvalidRequestError(_TOO_MANY_VALUES)
 
 
 def to_json(content: Json) -> bytes:
     # ASCII only: in a stream, some clients would take a raw U+2028 for the end of the line.
-    return json.dumps(content, separators=(",", ":")).encode()
+    return json.dumps(content, separators=(",", ":"), default=list).encode()
 
 
 class Reply(ABC):
@@ -45,21 +67,46 @@ class Reply(ABC):
         self._completion_tokens = self._cached_tokens = 0
         self._begun: set[int] = set()
 
-    async def whole(self) -> bytes:
-        merged = [pb.GenerateResponse() for _ in self._generation.choices]
-        texts: list[list[str]] = [[] for _ in merged]
+    async def whole(self, threads: Threads) -> bytes:
+        # By choice. Serialized messages that are joined parse as one, whose lists are joined but whose text is not.
+        messages = [bytearray() for _ in self._generation.choices]
+        texts = [bytearray() for _ in messages]
+        num_values = num_bytes = 0
         async for response in self._generation:
-            merged[response.index].MergeFrom(response)
-            texts[response.index].append(response.text)
-        for response, pieces in zip(merged, texts, strict=True):
-            response.text = "".join(pieces)
-        # Logprobs can make this long, and a thread takes turns with the other streams.
-        return await asyncio.to_thread(self._encode, merged)
+            text = response.text.encode()
+            response.text = response.request_id = ""
+            data = response.SerializeToString()
+            messages[response.index] += data
+            texts[response.index] += text
+            num_values += sum(1 + len(entry.top) for entry in response.logprobs)
+            num_bytes += len(data) + len(text)
+            if num_values > MAX_WHOLE_VALUES:
+                raise InvalidRequestError(_TOO_MANY_VALUES)
+            if num_bytes > MAX_WHOLE_BYTES:
+                raise InvalidRequestError(f"an unstreamed reply may have {MAX_WHOLE_BYTES} bytes: stream it")
+        size = num_bytes + sum(self._echoed_tokens(index) for index in range(len(messages)))
+        return await threads.run(size, self._encode, messages, texts)
 
-    def _encode(self, merged: list[pb.GenerateResponse]) -> bytes:
-        choices = b",".join(to_json(self._choice(response)) for response in merged)
-        rest = to_json(self._head | {"usage": self._usage(), "timings": fields_of(merged[0].timings)})
-        return b'%s,"choices":[%s]}' % (rest[:-1], choices)
+    def _encode(self, messages: list[bytearray], texts: list[bytearray]) -> bytes:
+        choices = []
+        for index, (message, text) in enumerate(zip(messages, texts, strict=True)):
+            response = pb.GenerateResponse.FromString(bytes(message))
+            response.text = text.decode()
+            if index == 0:
+                timings = fields_of(response.timings)
+            # Unlike json, this writes a generator's items one by one, and other threads can run between two.
+            choices.append(pydantic_core.to_json(self._choice(response)))
+        rest = to_json(self._head | {"usage": self._usage(), "timings": timings})
+        return b'%s,"choices":[%s]}' % (rest[:-1], b",".join(choices))
+
+    def echo_size(self, response: pb.GenerateResponse) -> int:
+        """About how large a chunk is that repeats its prompt, and 0 for any other."""
+        if response.index in self._begun or not (num_tokens := self._echoed_tokens(response.index)):
+            return 0
+        return num_tokens + response.ByteSize()
+
+    def _echoed_tokens(self, index: int) -> int:
+        return 0
 
     def chunk(self, response: pb.GenerateResponse) -> Json:
         chunk: Json = self._head | {"choices": [self._choice(response)]}
@@ -97,7 +144,7 @@ class Reply(ABC):
 
     @abstractmethod
     def _content(self, response: pb.GenerateResponse, first: bool) -> Json:
-        """The part of a choice that differs between the routes."""
+        """The part of a choice that differs between the routes. A long list in it may be a generator."""
 
 
 def token_text(token: pb.TokenLogprob) -> str:

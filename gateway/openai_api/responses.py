@@ -1,9 +1,12 @@
 """HTTP responses: OpenAI's error bodies, and a generation that lasts only while its client stays."""
 
-import asyncio
 import json
+from collections.abc import Awaitable
+from functools import partial
 from math import ceil
+from typing import TypeVar
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -11,11 +14,13 @@ from gateway.generation import Generation
 from gateway.openai_api.bodies import ChatBody, GenerationBody
 from gateway.openai_api.chat_reply import ChatReply
 from gateway.openai_api.completion_reply import CompletionReply
-from gateway.openai_api.replies import Json, Reply, to_json
+from gateway.openai_api.replies import Json, Reply, check_whole_size, to_json
 from gateway.request_path import RequestPath
 from steeple import errors
 from steeple.common.waiting import first_of
-from steeple.v1.inference_pb2 import GenerateRequest
+from steeple.v1.inference_pb2 import GenerateRequest, GenerateResponse
+
+T = TypeVar("T")
 
 
 class ModelNotFoundError(errors.InvalidRequestError):
@@ -50,6 +55,24 @@ def error_response(error: errors.SteepleError) -> Response:
     return Response(json.dumps(error_body(str(error), kind, code)), status, headers, "application/json")
 
 
+async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
+    """Cancels the work if the client leaves. The request's body must have been read."""
+    results = []
+
+    async def run() -> None:
+        results.append(await work)
+
+    await first_of(run(), _disconnection(receive))
+    if not results:
+        raise ClientDisconnect
+    return results[0]
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 class GenerationResponse(Response):
     def __init__(
         self, path: RequestPath, body: GenerationBody, requests: list[GenerateRequest], traceparent: str, arrived: float
@@ -60,23 +83,20 @@ class GenerationResponse(Response):
         self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def disconnection() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        await first_of(self._respond(scope, receive, send), disconnection())
+        await first_of(self._respond(scope, receive, send), _disconnection(receive))
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path, body = self._path, self._request_body
+        check = None if body.stream else partial(check_whole_size, body, self._requests[0].params)
         try:
-            async with self._path.generate(self._requests, None, self._traceparent, self._arrived) as generation:
-                kind = ChatReply if isinstance(self._request_body, ChatBody) else CompletionReply
-                reply = kind(self._request_body, self._requests, generation, await self._path.link.vocabulary())
-                if self._request_body.stream:
+            async with path.generate(self._requests, None, self._traceparent, self._arrived, check) as generation:
+                kind = ChatReply if isinstance(body, ChatBody) else CompletionReply
+                reply = kind(body, self._requests, generation, await path.link.vocabulary())
+                if body.stream:
                     await self._stream(reply, generation, send)
                     return
-                response = Response(
-                    await reply.whole(), 200, {"X-Request-Id": generation.request_id}, "application/json"
-                )
+                content = await reply.whole(path.threads)
+                response = Response(content, 200, {"X-Request-Id": generation.request_id}, "application/json")
         except errors.SteepleError as error:
             response = error_response(error)
             if self._streaming:
@@ -96,11 +116,17 @@ class GenerationResponse(Response):
                     (b"x-request-id", generation.request_id.encode()),
                 ]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
-            await send({"type": "http.response.body", "body": _event(reply.chunk(response)), "more_body": True})
-            if response.prompt_logprobs:
-                await asyncio.sleep(0)  # That chunk was long work; other streams go next.
+            if size := reply.echo_size(response):
+                event = await self._path.threads.run(size, _chunk_event, reply, response)
+            else:
+                event = _chunk_event(reply, response)
+            await send({"type": "http.response.body", "body": event, "more_body": True})
         usage = reply.usage_chunk()
         await send({"type": "http.response.body", "body": (_event(usage) if usage else b"") + b"data: [DONE]\n\n"})
+
+
+def _chunk_event(reply: Reply, response: GenerateResponse) -> bytes:
+    return _event(reply.chunk(response))
 
 
 def _event(content: Json) -> bytes:

@@ -127,9 +127,9 @@ def _chart(caption: str, rows: list[tuple[float, Request]], marked: int | None =
             f"{request.prompt_tokens:,} prompt tokens, {request.generated_tokens:,} generated\n"
             f"{_parts(request.seconds)}"
         )
-        ending = f" <em>{request.finish_reason}</em>" * (request.finish_reason in ("abort", "error"))
+        ending = f" <em>{request.finish_reason}</em>" if request.finish_reason in ("abort", "error") else ""
         lines.append(
-            f'<div class="row{" marked" * (number == marked)}" title="{escape(tip)}">'
+            f'<div class="row{" marked" if number == marked else ""}" title="{escape(tip)}">'
             f"<code>{escape(name(request.request_id))}</code>"
             f'<div class="bar"><i style="width:{offset / ticks[-1]:.3%}"></i>'
             f"{_segments(request.seconds, ticks[-1], 'width')}</div>"

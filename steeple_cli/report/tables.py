@@ -19,7 +19,7 @@ class Cells(NamedTuple):
 
 def overview(summary: Summary) -> list[str]:
     files = ", ".join(map(name, summary.files[:MAX_FILES]))
-    more = f" and {len(summary.files) - MAX_FILES:,} more" * (len(summary.files) > MAX_FILES)
+    more = f" and {len(summary.files) - MAX_FILES:,} more" if len(summary.files) > MAX_FILES else ""
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in summary.finish_reasons.items())
     cached = percent(summary.cached_tokens / max(summary.prompt_tokens, 1))
     return [

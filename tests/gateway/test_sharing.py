@@ -4,16 +4,20 @@ import asyncio
 import json
 import random
 
+import pytest
+
 from gateway.choice import Choice
 from gateway.generation import OUTPUT_TOKENS_PER_MESSAGE, Generation
 from gateway.openai_api.bodies import ChatBody, CompletionBody
+from gateway.openai_api.chat_reply import ChatReply
 from gateway.request_path import RequestPath
 from gateway.scheduler_link import SchedulerLink
 from gateway.settings import GatewaySettings
+from gateway.threads import Threads
 from gateway.validation import validate
 from gateway.vocabulary import Vocabulary
 from scheduler_svc.session import BYTES_PER_MESSAGE, UPDATES_PER_MESSAGE, Session, unpack
-from steeple import InvalidRequestError
+from steeple import InvalidRequestError, OverloadedError
 from steeple.options import prompt_request
 from steeple.v1 import inference_pb2 as pb
 from steeple.v1.scheduler_pb2 import Call, Update
@@ -152,3 +156,31 @@ def test_a_backlog_reaches_the_gateway_in_order_and_in_small_messages():
     for key in range(250):
         session.update(key, large)
     assert session.overflowed.is_set()
+
+
+def add_logprobs(generation, count):
+    list(generation.submit(generation.choices))
+    entry = pb.Logprobs(chosen={"token_id": 97}, top=[{"token_id": 97, "logprob": -1}] * 20)
+    for step in range(count):
+        choice = generation.choices[step % len(generation.choices)]
+        generation.apply(choice, Update(token_id=97, detail={"logprobs": entry}))
+
+
+def test_what_many_choices_leave_unread_is_bounded_in_bytes(monkeypatch):
+    monkeypatch.setattr("gateway.generation.MAX_UNREAD_BYTES", 100_000)
+    generation = generation_of([1], n=128, logprobs=20)
+    add_logprobs(generation, 128)
+    assert generation.error is None
+    add_logprobs(generation, 512)
+    with pytest.raises(OverloadedError, match="unread"):
+        asyncio.run(anext(generation))
+
+
+@pytest.mark.parametrize(("limit", "named"), [("VALUES", "logprobs and echoed tokens"), ("BYTES", "2000 bytes")])
+def test_an_unstreamed_reply_without_max_tokens_is_cut_off_at_its_limit(monkeypatch, limit, named):
+    monkeypatch.setattr(f"gateway.openai_api.replies.MAX_WHOLE_{limit}", 2000)
+    generation = generation_of([1], n=2, logprobs=20)
+    add_logprobs(generation, 100)
+    reply = ChatReply(ChatBody(messages=[]), [pb.GenerateRequest()], generation, VOCABULARY)
+    with pytest.raises(InvalidRequestError, match=named):
+        asyncio.run(reply.whole(Threads(lambda: None)))

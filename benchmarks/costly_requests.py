@@ -1,0 +1,196 @@
+"""Small requests that could cost a lot, each beside a running stream. `costly_requests [CASE...]`, on Linux.
+
+The gateway and the scheduler may take 2 GB each. The model has Granite's tokenizer and template, a context of 131,072
+and tiny random weights, so that a pause comes from the request and not from arithmetic.
+"""
+
+import json
+import re
+import socket
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from http.client import HTTPConnection
+from itertools import pairwise
+from pathlib import Path
+from time import perf_counter, sleep
+from typing import Any
+
+import grpc
+import psutil
+from huggingface_hub import snapshot_download
+
+from benchmarks.common import new_stack
+from steeple.v1 import inference_pb2 as pb
+from tests.support.stack import Stack, eventually, http_get
+
+CAP_BYTES = 2 * 10**9
+CLIENT_TIMEOUT = 3
+CONFIG = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 100352,
+    "eos_token_id": 100257,
+    "max_position_embeddings": 131072,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_attention_heads": 1,
+    "num_hidden_layers": 1,
+    "tie_word_embeddings": True,
+}
+HI = [{"role": "user", "content": "hi"}]
+LONGEST_TOKEN = 58040  # 128 spaces.
+# Sends one request, and says how it was answered.
+Send = Callable[[Stack], str]
+
+
+def post(route: str, **body: Any) -> Send:
+    data = json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode()
+
+    def send(stack: Stack) -> str:
+        connection = HTTPConnection("127.0.0.1", stack.gateway.port, timeout=300)
+        connection.request("POST", route, data)
+        response = connection.getresponse()
+        reply = response.read()
+        if response.status == 200:
+            return f"200, {len(reply) / 1e6:.1f} MB"
+        return f"{response.status} {json.loads(reply)['error']['message']}"
+
+    return send
+
+
+def call(method: str, request: Any) -> Send:
+    data = request.SerializeToString()
+
+    def send(stack: Stack) -> str:
+        with grpc.insecure_channel(stack.gateway.address, [("grpc.max_receive_message_length", -1)]) as channel:
+            try:
+                reply = channel.unary_unary(f"/steeple.v1.InferenceService/{method}")(data, timeout=300)
+            except grpc.RpcError as error:
+                return f"{error.code().name} {error.details()}"
+        return f"OK, {len(reply) / 1e6:.1f} MB"
+
+    return send
+
+
+def stall(stack: Stack) -> str:
+    """Asks for megabytes, and reads none of them."""
+    body = json.dumps({"tokens": [LONGEST_TOKEN] * 65_000})
+    with socket.create_connection(("127.0.0.1", stack.gateway.port)) as connection:
+        head = f"POST /detokenize HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        connection.sendall((head + body).encode())
+        eventually(lambda: stack.gateway.events("client_stalled"))
+    return "disconnected"
+
+
+def schema(index: int) -> dict[str, Any]:
+    return {"type": "object", "properties": {f"p{index}_{i}": {"type": "integer"} for i in range(2300)}}
+
+
+complete, chat = partial(post, "/v1/completions"), partial(post, "/v1/chat/completions", messages=HI)
+CASES: dict[str, Callable[[], list[Send]]] = {
+    "documents": lambda: [chat(chat_template_kwargs={"documents": [0] * 1_500_000})] * 6,
+    "eos_token": lambda: [chat(chat_template_kwargs={"eos_token": "x"})],
+    "guided_choice": lambda: [complete(prompt=["a"] * 8, n=128, guided_choice=["🧭" * 65_300], max_tokens=2)],
+    "stop_token_ids": lambda: [
+        complete(prompt=["a"] * 16, n=128, stop_token_ids=[*range(10_000, 14_096)], max_tokens=2)
+    ],
+    "schemas": lambda: [complete(prompt="a", guided_json=schema(index), max_tokens=2) for index in range(60)],
+    "tokenize": lambda: [post("/tokenize", prompt="a." * 4_000_000)],
+    "grpc_tokenize": lambda: [
+        call("Tokenize", pb.TokenizeRequest(text="a." * count)) for count in (4_000_000, 15_000_000)
+    ],
+    "detokenize": lambda: [post("/detokenize", tokens=[LONGEST_TOKEN] * 1_000_000)],
+    "grpc_detokenize": lambda: [
+        call("Detokenize", pb.DetokenizeRequest(token_ids=[LONGEST_TOKEN] * count)) for count in (10**6, 10**7)
+    ],
+    "logprobs": lambda: [chat(n=128, logprobs=True, top_logprobs=20, max_tokens=8000, ignore_eos=True)],
+    "stalled": lambda: [stall],
+    # These are just within the limits, or pass one only while they run.
+    "most_documents": lambda: [chat(chat_template_kwargs={"documents": [0] * 199_000}, max_tokens=1)] * 6,
+    "most_small_documents": lambda: [chat(chat_template_kwargs={"documents": [0] * 16_000}, max_tokens=200_000)] * 30,
+    "most_brackets": lambda: [chat(metadata={"x": [{"a": "bc"}] * 499_000}, max_tokens=1)] * 6,
+    "most_tokens": lambda: [post("/tokenize", prompt=" a" * 1_000_000)] * 3,
+    "most_text": lambda: [post("/tokenize", prompt=" " * 8_000_000), complete(prompt="a." * 4_000_000)],
+    "most_detokenize": lambda: [post("/detokenize", tokens=[1000] * 2**20)] * 3,
+    "most_echo": lambda: [complete(prompt=[1000] * 195, n=128, echo=True, logprobs=20, max_tokens=1)],
+    "most_logprobs": lambda: [chat(n=128, logprobs=True, top_logprobs=20, max_tokens=390, ignore_eos=True)],
+    "open_logprobs": lambda: [chat(n=128, logprobs=True, top_logprobs=20, ignore_eos=True)],
+}
+
+
+class Bystander:
+    """A stream, and someone who asks for /ready, until `stop`."""
+
+    def __init__(self, stack: Stack) -> None:
+        self.times: list[float] = []
+        self.token_ids: list[int] = []
+        self.readiness: set[int] = set()
+        self._stopping, self._pool = threading.Event(), ThreadPoolExecutor(2)
+        self._jobs = [self._pool.submit(self._read, stack), self._pool.submit(self._probe, stack)]
+        eventually(lambda: self.times)
+
+    def stop(self) -> None:
+        self._stopping.set()
+        for job in self._jobs:
+            job.result()
+
+    def _read(self, stack: Stack) -> None:
+        with stack.client(timeout=None) as client:
+            for chunk in client.stream([1], seed=0, ignore_eos=True):
+                self.times.append(perf_counter())
+                self.token_ids += chunk.token_ids
+                if self._stopping.is_set():
+                    break
+
+    def _probe(self, stack: Stack) -> None:
+        while not self._stopping.wait(0.2):
+            self.readiness.add(http_get(stack.gateway.port, "/ready")[0])
+
+
+def peak_megabytes(pid: int) -> int:
+    """Since the last time of asking."""
+    peak = int(re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) * 1024 // 10**6
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+    return peak
+
+
+def measure(stack: Stack, name: str) -> list[int]:
+    """Prints the result, and returns the tokens of the stream beside it."""
+    sends, bystander = CASES[name](), Bystander(stack)
+    started = perf_counter()
+    with ThreadPoolExecutor(len(sends)) as pool:
+        answers = Counter(pool.map(lambda send: send(stack), sends))
+    seconds = perf_counter() - started
+    sleep(0.3)
+    bystander.stop()
+    pause = max(later - earlier for earlier, later in pairwise(bystander.times))
+    gateway, scheduler = (peak_megabytes(service.process.pid) for service in (stack.gateway, stack.scheduler))
+    print(
+        f"{name}: {seconds:.2f} s; longest pause {pause:.2f} s; gateway {gateway} MB; scheduler {scheduler} MB; "
+        f"/ready {sorted(bystander.readiness)}"
+    )
+    for answer, count in answers.items():
+        print(f"    {count} x {answer}", flush=True)
+    return bystander.token_ids
+
+
+def main(*names: str) -> None:
+    with new_stack() as stack:
+        model = stack.folder / "model"
+        snapshot_download("ibm-granite/granite-4.0-350m", allow_patterns=["*token*.json", "*.jinja"], local_dir=model)
+        (model / "config.json").write_text(json.dumps(CONFIG))
+        stack.start(model, gateway={"client_timeout": CLIENT_TIMEOUT}, load_format="dummy", threads=1)
+        for service in (stack.gateway, stack.scheduler):
+            psutil.Process(service.process.pid).rlimit(psutil.RLIMIT_DATA, (CAP_BYTES, CAP_BYTES))
+        streams = [measure(stack, name) for name in names or CASES]
+        with stack.client() as client:
+            alone = client.generate([1], seed=0, ignore_eos=True, max_tokens=max(map(len, streams))).token_ids
+        print("every stream kept its tokens:", all(tokens == alone[: len(tokens)] for tokens in streams))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
