@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from time import monotonic
 
 from gateway.order import Order
-from gateway.stop_strings import StopStrings
+from gateway.stop_strings import StopStrings, mark, without_marks
 from gateway.tool_calls import ToolCallParser, allows_parallel_calls
 from gateway.vocabulary import Vocabulary
 from steeple.v1 import inference_pb2 as pb
@@ -109,11 +109,11 @@ class Choice:
         if update.HasField("detail") and update.detail.HasField("logprobs"):
             vocabulary.add_pieces(update.detail.logprobs)
             response.logprobs.append(update.detail.logprobs)
-        if token_id in self.order.stop_ids:
-            return False
         piece = vocabulary.piece(token_id)
-        if token_id in vocabulary.special_ids and not (self._calls and piece.endswith(b"tool_call>")):
-            return False
+        # The tags of a call may be special tokens, and its parser needs them as text.
+        hidden = token_id in vocabulary.special_ids and not (self._calls and piece.endswith(b"tool_call>"))
+        if hidden or token_id in self.order.stop_ids:
+            return token_id in self.order.marked_ids and self._add_text(mark(token_id), response)
         return self._add_text(self._utf8.decode(piece), response)
 
     def _add_text(self, text: str, response: pb.GenerateResponse) -> bool:
@@ -122,6 +122,8 @@ class Choice:
         return rest is not None or bool(self._calls and self._calls.is_done)
 
     def _emit(self, text: str, response: pb.GenerateResponse) -> None:
+        if self.order.marked_ids:
+            text = without_marks(text)
         if self._calls:
             text, calls = self._calls.feed(text)
             response.tool_calls.extend(calls)

@@ -23,8 +23,8 @@ def grammar_source(request: pb.GenerateRequest) -> str | None:
         "json_schema": params.HasField("json_schema"),
         "json_object": params.json_object,
         "regex": params.HasField("regex"),
-        "choice": len(params.choice),
-        "tools": offered_tools(request.chat),
+        "choice": bool(params.choice),
+        "tools": bool(offered_tools(request.chat)),
     }
     kinds = [name for name, present in asked.items() if present]
     if len(set(kinds) - {"tools"}) > 1 or (len(kinds) > 1 and must_call(request.chat)):
@@ -86,6 +86,9 @@ def _lark(kind: str, request: pb.GenerateRequest, vocabulary: Vocabulary) -> str
 
 def _answer(kind: str, params: pb.SamplingParams) -> str:
     if kind == "regex":
+        # llguidance would drop it without a word.
+        if (len(params.regex) - len(params.regex.rstrip("\\"))) % 2:
+            raise InvalidRequestError("regex ends in a backslash that escapes nothing")
         # Otherwise \d would let the model write any script's digits.
         return f"/{regex_to_lark(params.regex, use_ascii='d')}/" if params.regex else '""'
     if kind == "choice":

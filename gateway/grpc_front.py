@@ -43,5 +43,5 @@ class InferenceService(InferenceServiceServicer):
     async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.GetStatusResponse:
         async with _errors_as_status(context):
             status = await self._path.link.status()
-            status.ready &= self._path.ready
+            status.ready = status.ready and self._path.ready
             return status

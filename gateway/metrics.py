@@ -37,7 +37,7 @@ class _Merged:
         sources = [("gateway", REGISTRY.collect()), *((name, _scrape(address)) for name, address in self._others)]
         up = GaugeMetricFamily("steeple_up", "Whether the process answered this scrape.", labels=["process"])
         for process, families in sources:
-            up.add_metric([process], bool(families))
+            up.add_metric([process], 1 if families else 0)
             for family in families:
                 whole = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
                 whole.samples += [s._replace(labels=s.labels | {"process": process}) for s in family.samples]

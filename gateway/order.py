@@ -13,6 +13,8 @@ class Order:
     sampling: Sampling
     stop_ids: frozenset[int]
     stop_strings: tuple[str, ...]
+    # The special tokens that stop strings spell.
+    marked_ids: frozenset[int]
     tool_names: frozenset[str]
     prompt: TokenIds
     max_tokens: int

@@ -80,7 +80,7 @@ class SchedulerLink:
         except (grpc.RpcError, grpc.aio.UsageError):
             raise UnavailableError("the scheduler does not answer") from None
         status: public.GetStatusResponse = reply.status
-        status.ready &= self.capacity.ready
+        status.ready = status.ready and self.capacity.ready
         return status
 
     def open(self, generation: Generation) -> None:

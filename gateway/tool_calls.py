@@ -62,7 +62,8 @@ class ToolCallParser:
                     text = text.lstrip()
                 before, rest = self._opening.feed(text)
                 content += before
-                self._after_call &= not before
+                if before:
+                    self._after_call = False
                 self._body, text = (None, "") if rest is None else ("", rest)
                 continue
             # The closing tag may also stand inside a string argument, where it leaves the JSON incomplete.

@@ -10,6 +10,7 @@ from typing import Any
 
 from gateway.grammar import build_grammar
 from gateway.order import Order
+from gateway.stop_strings import with_marks
 from gateway.threads import stop_if_caller_left
 from gateway.tool_calls import offered_tools
 from gateway.vocabulary import Vocabulary
@@ -69,8 +70,9 @@ def validate(
     if len(sources) * n > MAX_CHOICES_PER_CALL:
         raise InvalidRequestError(f"prompts x n is {len(sources) * n}; a call may have {MAX_CHOICES_PER_CALL} choices")
     sampling = _sampling(request, vocabulary)
-    stop_ids, stop_strings = frozenset(sampling.stop_token_ids), tuple(params.stop)
+    stop_ids = frozenset(sampling.stop_token_ids)
     tool_names = frozenset(tool.name for tool in offered_tools(request.chat))
+    stops, marked_ids = with_marks(params.stop, vocabulary.special_tokens)
     seeds = [_choice_seed(sampling.seed, rank) for rank in range(n)]
 
     orders, num_tokens = [], 0
@@ -81,7 +83,7 @@ def validate(
         num_tokens += len(prompt.ids) * n
         _check_prompt_total(num_tokens, sampling)
         for rank, seed in enumerate(seeds):
-            orders.append(Order(sampling, stop_ids, stop_strings, tool_names, prompt, max_tokens, rank, seed))
+            orders.append(Order(sampling, stop_ids, stops, marked_ids, tool_names, prompt, max_tokens, rank, seed))
     return orders
 
 

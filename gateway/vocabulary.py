@@ -37,6 +37,7 @@ class Vocabulary:
         self._pieces: dict[int, bytes] = {}
         self.special_ids: frozenset[int] = frozenset()
         self.added_ids: dict[str, int] = {}
+        self.special_tokens: dict[str, int] = {}
         if self._tokenizer:
             # Set once: threads share the tokenizer.
             self._tokenizer.no_truncation()
@@ -44,6 +45,7 @@ class Vocabulary:
             added = self._tokenizer.get_added_tokens_decoder()
             self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
             self.added_ids = {token.content: token_id for token_id, token in added.items()}
+            self.special_tokens = {added[token_id].content: token_id for token_id in self.special_ids}
             plain = (i for i in range(self.size) if i not in added and self._tokenizer.decode([i]).isalnum())
             self._anchor = [next(plain, 0)]
 

@@ -120,6 +120,7 @@ def test_sampling_options_reach_the_worker(api):
     assert tokens_of(api, logit_bias={str(END_OF_TURN): 100}) == [END_OF_TURN]
     assert tokens_of(api, {"min_tokens": 4}, logit_bias={str(END_OF_TURN): 100})[4:] == [END_OF_TURN]
     assert tokens_of(api, NO_EOS, logit_bias={str(END_OF_TURN): 100}) == [END_OF_TURN] * 12
+    assert tokens_of(api, NO_EOS, logit_bias={str(END_OF_TURN): 100}, stop="<end>") == [END_OF_TURN]
     assert tokens_of(api, {"stop_token_ids": [7]}, logit_bias={"7": 100}) == [7]
     greedy = tokens_of(api, NO_EOS, temperature=0, max_tokens=80)
     for narrow in ({"min_p": 1}, {"top_k": 1}, {"top_p": 1e-9}):
@@ -245,6 +246,7 @@ def test_json_object_regex_and_choice(api):
         ({"guided_choice": ["a</s>"]}, "a</s>"),
         ({"guided_regex": "<s>[ab]<end>"}, "<s>[ab]<end>"),
         ({"guided_regex": "ok|no"}, "ok|no"),
+        ({"guided_regex": r"a\\"}, r"a\\"),
         ({"structured_outputs": {"choice": ['a"b', "c\\d", "🧭"]}}, r'a"b|c\\d|🧭'),
     ]:
         texts = [choice.text for choice in complete(api, extra=extra, n=8).choices]

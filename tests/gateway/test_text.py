@@ -48,6 +48,24 @@ def test_stop_strings_agree_with_a_search_of_the_whole_text():
         assert "".join(pieces(spell(text), stop=stops)) == (text[: min(ends)[1]] if ends else text)
 
 
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [
+        ("<end>", "ab"),
+        ("b<end>", "a"),
+        ("<end>c", "ab"),
+        ("<s>", "abc"),
+        ("c<s></s>", "ab"),
+        ("<end>x", "abcd<end>e"),
+        ("d<end>", "abc"),
+        ("<en", "abcd"),
+    ],
+)
+def test_a_stop_string_may_spell_special_tokens(stop, text):
+    tokens = [*b"ab", END_OF_TURN, *b"c", BOS, EOS, *b"d<end>e"]
+    assert "".join(pieces(tokens, stop=stop, ignore_eos=True)) == text
+
+
 def test_a_stop_string_waits_for_min_tokens():
     assert "".join(pieces(list(b"a.b.c.d"), stop=".", min_tokens=4)) == "a.b"
 

@@ -59,6 +59,8 @@ def nested(depth):
         ({"json_schema": {"description": "x" * 300_000}}, "the limit is"),
         ({"json_object": True, "stop": ","}, "stop cannot"),
         ({"choice": []}, "choice"),
+        ({"regex": "\\"}, "regex ends in a backslash"),
+        ({"regex": "a\\\\\\"}, "regex ends in a backslash"),
         ({"regex": "a", "choice": ["a"]}, "cannot both"),
         ({"json_object": True, "ignore_eos": True}, "ignore_eos"),
     ],
