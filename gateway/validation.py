@@ -6,6 +6,7 @@ import secrets
 import struct
 import uuid
 from collections.abc import Sequence
+from math import inf
 from typing import Any
 
 from gateway.grammar import build_grammar
@@ -14,38 +15,36 @@ from gateway.stop_strings import with_marks
 from gateway.threads import stop_if_caller_left
 from gateway.tool_calls import offered_tools
 from gateway.vocabulary import Vocabulary
+from steeple import options
 from steeple.connection import MAX_REQUEST_BYTES
 from steeple.errors import InvalidRequestError
 from steeple.v1 import inference_pb2 as pb
 from steeple.v1.worker_pb2 import Sampling
 
-MAX_CHOICES = 128
+MAX_CHOICES, MAX_LOGPROBS = options.MAX_CHOICES, options.MAX_LOGPROBS
 MAX_CHOICES_PER_CALL = 2048
 MAX_TOKENS_PER_CALL = 1 << 24
 MAX_PROMPT_LOGPROBS_PER_CALL = 1 << 19
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOKEN_LIST = 4096
-MAX_LOGPROBS = 20
 MAX_SALT_LENGTH = 1024
 # Below this, dividing by the temperature overflows, and the result would be greedy anyway.
 MIN_TEMPERATURE = 1e-6
 REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
-# Default, lowest and highest.
-RANGES = {
-    "temperature": (1.0, 0, 100),
-    "top_p": (1.0, 0, 1),
-    "min_p": (0.0, 0, 1),
-    "top_k": (0, -1, 2**63),
-    "presence_penalty": (0.0, -2, 2),
-    "frequency_penalty": (0.0, -2, 2),
-    "repetition_penalty": (1.0, 0.01, 100),
-    "min_tokens": (0, 0, 2**31),
-    "n": (1, 1, MAX_CHOICES),
-    "logprobs": (None, 0, MAX_LOGPROBS),
-    "prompt_logprobs": (None, 0, MAX_LOGPROBS),
+RANGES: dict[str, options.Range] = {
+    name: hint.__metadata__[0]
+    for name, hint in options.Options.__annotations__.items()
+    if hasattr(hint, "__metadata__")
 }
+# The gateway acts on these options, or turns them into others. Every other one goes to the worker's Sampling under its
+# own name, which fails if there is no such field: none can be dropped on the way.
+_NOT_PASSED_ON = {
+    *("max_tokens", "n", "seed", "stop", "stop_token_ids", "ignore_eos"),
+    *("json_schema", "json_object", "regex", "choice"),
+}
+_PASSED_ON = [name for name in pb.SamplingParams.DESCRIPTOR.fields_by_name if name not in _NOT_PASSED_ON]
 
 
 def request_id_of(given: str) -> str:
@@ -89,7 +88,7 @@ def validate(
 
 def _sampling(request: pb.GenerateRequest, vocabulary: Vocabulary) -> Sampling:
     params = request.params
-    values = {name: _in_range(params, name) for name in RANGES if name != "n"}
+    values = {name: _in_range(params, name) if name in RANGES else getattr(params, name) for name in _PASSED_ON}
     _check_lists(params, vocabulary)
     if values["temperature"] < MIN_TEMPERATURE or values["top_p"] == 0 or values["top_k"] == 1:
         values["temperature"] = 0
@@ -101,7 +100,6 @@ def _sampling(request: pb.GenerateRequest, vocabulary: Vocabulary) -> Sampling:
         # An unseeded request gets its seed here, so that it too continues alike on any worker.
         seed=params.seed % 2**64 if params.HasField("seed") else secrets.randbits(64),
         stop_token_ids=sorted(stop_ids),
-        logit_bias=params.logit_bias,
         grammar=build_grammar(request, vocabulary),
     )
 
@@ -127,7 +125,7 @@ def _in_range(params: pb.SamplingParams, name: str) -> Any:
     if not params.HasField(name):
         return default
     if not lowest <= (value := getattr(params, name)) <= highest:
-        limits = f"at least {lowest}" if highest >= 2**31 else f"from {lowest} to {highest}"
+        limits = f"at least {lowest}" if highest == inf else f"from {lowest} to {highest}"
         raise InvalidRequestError(f"{name} must be {limits}, not {value}")
     return value
 

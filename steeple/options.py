@@ -3,7 +3,8 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypedDict
+from math import inf
+from typing import Annotated, Any, NamedTuple, TypedDict
 
 from steeple.errors import InvalidRequestError
 from steeple.v1 import inference_pb2 as pb
@@ -11,27 +12,41 @@ from steeple.v1 import inference_pb2 as pb
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+
+
+class Range(NamedTuple):
+    """What the gateway takes for a number that is left out, and what it accepts."""
+
+    default: float | None
+    lowest: float
+    highest: float
+
 
 class Options(TypedDict, total=False):
-    """The options of every generation call. None means the default; docs/api.md has the ranges."""
+    """The options of every generation call. None means the default; docs/api.md explains them.
+
+    The HTTP bodies' fields and the validator's ranges are made from this list.
+    """
 
     max_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
+    temperature: Annotated[float | None, Range(1, 0, 100)]
+    top_k: Annotated[int | None, Range(0, -1, inf)]
+    top_p: Annotated[float | None, Range(1, 0, 1)]
+    min_p: Annotated[float | None, Range(0, 0, 1)]
     seed: int | None
     ignore_eos: bool | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
-    min_tokens: int | None
-    n: int | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    repetition_penalty: float | None
+    min_tokens: Annotated[int | None, Range(0, 0, inf)]
+    n: Annotated[int | None, Range(1, 1, MAX_CHOICES)]
+    presence_penalty: Annotated[float | None, Range(0, -2, 2)]
+    frequency_penalty: Annotated[float | None, Range(0, -2, 2)]
+    repetition_penalty: Annotated[float | None, Range(1, 0.01, 100)]
     logit_bias: Mapping[int, float] | None
-    logprobs: int | None
-    prompt_logprobs: int | None
+    logprobs: Annotated[int | None, Range(None, 0, MAX_LOGPROBS)]
+    prompt_logprobs: Annotated[int | None, Range(None, 0, MAX_LOGPROBS)]
     json_schema: Mapping[str, Any] | str | None
     json_object: bool | None
     regex: str | None
@@ -119,7 +134,7 @@ def _with_options(request: pb.GenerateRequest, options: Mapping[str, Any]) -> pb
         if value is None:
             continue
         with blaming(name):
-            if name in ("request_id", "priority", "cache_salt"):
+            if name in request.DESCRIPTOR.fields_by_name:
                 setattr(request, name, value)
                 continue
             if name == "stop" and isinstance(value, str):

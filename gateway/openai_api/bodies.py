@@ -1,13 +1,13 @@
 """The request bodies, and how each becomes GenerateRequests. Ranges are the validator's business."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
 from pydantic_core import from_json
 
 from steeple.connection import MAX_REQUEST_BYTES
 from steeple.errors import InvalidRequestError
-from steeple.options import ChatOptions, blaming, chat_request, prompt_request, tokenize_request
+from steeple.options import Options, blaming, chat_request, prompt_request, tokenize_request
 from steeple.v1 import inference_pb2 as pb
 
 MAX_PROMPTS = 2048
@@ -85,36 +85,9 @@ class StructuredOutputs(Body):
     choice: Texts | None = None
 
 
-class GenerationBody(Body):
-    model: str | None = None
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    n: int | None = None
-    stop: str | Texts | None = None
-    stop_token_ids: Ids | None = None
-    ignore_eos: bool | None = None
-    min_tokens: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
-    response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs | None = None
-    guided_json: dict[str, Any] | str | None = None
-    guided_regex: str | None = None
-    guided_choice: Texts | None = None
-    cache_salt: str | None = None
-    priority: int | None = None
-    request_id: str | None = None
-    return_token_ids: bool | None = None
-    # Labels and hints, which ask for nothing.
+class Hints(Body):
+    """Fields that ask for nothing."""
+
     user: str | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
@@ -124,30 +97,70 @@ class GenerationBody(Body):
     service_tier: Literal["auto", "default"] | None = None
     skip_special_tokens: Literal[True] | None = None
 
+
+class ReplyFields(Body):
+    """Fields that the routes and the replies act on."""
+
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool | None = None
+
+
+_NOT_FOR_THE_REQUEST = {*Hints.model_fields, *ReplyFields.model_fields}
+
+if TYPE_CHECKING:
+    OptionFields = Body
+else:
+    # A field for each of the SDK's options, but for those that OpenAI's API asks for in other words.
+    _REWORDED = ("logprobs", "prompt_logprobs", "json_schema", "json_object", "regex", "choice")
+    _FIELDS = {name: (hint, None) for name, hint in get_type_hints(Options).items() if name not in _REWORDED}
+    OptionFields = create_model("OptionFields", __base__=Body, **_FIELDS)
+
+
+class GenerationBody(Hints, ReplyFields, OptionFields):
+    # Options, with the types that JSON has for them.
+    stop: str | Texts | None = None
+    stop_token_ids: Ids | None = None
+    logit_bias: dict[str, float] | None = None
+    request_id: str | None = None
+    # Other words for options.
+    max_completion_tokens: int | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Texts | None = None
+
     def requests(self) -> list[pb.GenerateRequest]:
         """One for each prompt. The first has the options of them all."""
         raise NotImplementedError
 
     def for_reply(self) -> Self:
         """A copy with only what shapes the reply, which is small enough to keep while the model runs."""
-        kept = ("model", "stream", "stream_options", "return_token_ids", "echo", "logprobs")
+        kept = (*ReplyFields.model_fields, "echo", "logprobs")
         return self.model_construct(**{name: value for name, value in self if name in kept})
 
     def _options(self) -> dict[str, Any]:
-        options = {name: value for name, value in self if name in ChatOptions.__annotations__}
-        if self.max_completion_tokens is not None:
-            if self.max_tokens not in (None, self.max_completion_tokens):
+        """All fields but the hints and the reply's. Whatever acts on one takes it out.
+
+        Making the request then refuses any name that is left and is no option, so no field can be dropped unnoticed.
+        """
+        options = {name: value for name, value in self if name not in _NOT_FOR_THE_REQUEST}
+        if (limit := options.pop("max_completion_tokens")) is not None:
+            if options["max_tokens"] not in (None, limit):
                 raise InvalidRequestError("max_tokens and max_completion_tokens disagree")
-            options["max_tokens"] = self.max_completion_tokens
+            options["max_tokens"] = limit
         with blaming("logit_bias"):
             options["logit_bias"] = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
         formats: list[tuple[str, Any]] = [
-            ("json_schema", self.guided_json),
-            ("regex", self.guided_regex),
-            ("choice", self.guided_choice),
+            ("json_schema", options.pop("guided_json")),
+            ("regex", options.pop("guided_regex")),
+            ("choice", options.pop("guided_choice")),
         ]
-        formats += [(name, value) for name, value in self.structured_outputs or () if value is not False]
-        if (wanted := self.response_format) and (wanted.type == "json_schema") != (wanted.json_schema is not None):
+        formats += [(name, value) for name, value in options.pop("structured_outputs") or () if value is not False]
+        wanted = options.pop("response_format")
+        if wanted and (wanted.type == "json_schema") != (wanted.json_schema is not None):
             raise InvalidRequestError("response_format has json_schema exactly when that is its type")
         if wanted and wanted.type != "text":
             formats.append((wanted.type, wanted.json_schema.content if wanted.json_schema else True))
@@ -165,13 +178,16 @@ class CompletionBody(GenerationBody):
     suffix: Literal[""] | None = None
 
     def requests(self) -> list[pb.GenerateRequest]:
-        if self.best_of not in (None, self.n or 1):
+        options = self._options()
+        del options["suffix"]  # It can only be empty.
+        if options.pop("best_of") not in (None, options["n"] or 1):
             raise InvalidRequestError("best_of is not supported unless it equals n")
-        single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
-        prompts: list[Any] = [self.prompt] if single else list(self.prompt)
+        given = options.pop("prompt")
+        prompts = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
         if len(prompts) > MAX_PROMPTS:
             raise InvalidRequestError(f"prompt has {len(prompts)} prompts; the limit is {MAX_PROMPTS}")
-        options = self._options() | {"prompt_logprobs": self.logprobs if self.echo else None}
+        if options.pop("echo"):
+            options["prompt_logprobs"] = self.logprobs
         if options["max_tokens"] is None and "max_tokens" not in self.model_fields_set:
             options["max_tokens"] = COMPLETION_MAX_TOKENS
         first = prompt_request(prompts[0], options)
@@ -193,10 +209,13 @@ class ChatBody(GenerationBody):
     modalities: Annotated[list[Literal["text"]], _fail_fast] | None = None
 
     def requests(self) -> list[pb.GenerateRequest]:
-        if self.top_logprobs and not self.logprobs:
+        options = self._options()
+        del options["modalities"]  # It can only be text.
+        num_top = options.pop("top_logprobs") or 0
+        if num_top and not self.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true")
-        logprobs = (self.top_logprobs or 0) if self.logprobs else None
-        return [chat_request(self.messages, self._options() | {"logprobs": logprobs})]
+        options["logprobs"] = num_top if self.logprobs else None
+        return [chat_request(options.pop("messages"), options)]
 
 
 class TokenizeBody(Body):
@@ -209,7 +228,8 @@ class TokenizeBody(Body):
     add_generation_prompt: bool | None = None
 
     def request(self) -> pb.TokenizeRequest:
-        options = {name: value for name, value in self if name in ChatOptions.__annotations__ and value is not None}
+        own = ("model", "prompt", "messages", "add_special_tokens")
+        options = {name: value for name, value in self if name not in own and value is not None}
         if self.messages is not None and self.prompt is None:
             chat = chat_request(self.messages, options).chat
             return pb.TokenizeRequest(chat=chat, add_special_tokens=bool(self.add_special_tokens))
