@@ -87,7 +87,8 @@ def stall(stack: Stack) -> str:
 
 
 def schema(index: int) -> dict[str, Any]:
-    return {"type": "object", "properties": {f"p{index}_{i}": {"type": "integer"} for i in range(2300)}}
+    properties = {f"p{index}_{i}": {"type": "integer"} for i in range(2300)}
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
 complete, chat = partial(post, "/v1/completions"), partial(post, "/v1/chat/completions", messages=HI)
@@ -112,6 +113,7 @@ CASES: dict[str, Callable[[], list[Send]]] = {
     # These are just within the limits, or pass one only while they run.
     "most_documents": lambda: [chat(chat_template_kwargs={"documents": [0] * 199_000}, max_tokens=1)] * 6,
     "most_small_documents": lambda: [chat(chat_template_kwargs={"documents": [0] * 16_000}, max_tokens=200_000)] * 30,
+    "long_regex": lambda: [complete(prompt="a", n=128, guided_regex="[ab]a{200000}", max_tokens=4)],
     "most_brackets": lambda: [chat(metadata={"x": [{"a": "bc"}] * 499_000}, max_tokens=1)] * 6,
     "most_tokens": lambda: [post("/tokenize", prompt=" a" * 1_000_000)] * 3,
     "most_text": lambda: [post("/tokenize", prompt=" " * 8_000_000), complete(prompt="a." * 4_000_000)],

@@ -1,6 +1,7 @@
 """Writes the grammar that a request's output format and tools call for."""
 
 import json
+import re
 from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
@@ -12,6 +13,9 @@ from steeple.errors import InvalidRequestError
 from steeple.v1 import inference_pb2 as pb
 
 MAX_GRAMMAR_BYTES = 256 << 10
+# llguidance works out all the text that a grammar forces, anew for each token of each choice: 3 ms for this much.
+MAX_FORCED_BYTES = 8 << 10
+_REPEAT = re.compile(r'(?:{\s*|"min(?:Items|Length)": )(\d{1,9})')
 # Unlimited whitespace would let a model spin until max_tokens.
 JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -50,9 +54,19 @@ def build_grammar(request: pb.GenerateRequest, vocabulary: Vocabulary) -> str:
     lark = _lark(name, request, vocabulary)
     # llguidance would force a text such as <think> as that added token, and then find that it is not text.
     unescaped = lark.replace("\\", "")
-    if any(token.startswith("<") and token in unescaped for token in vocabulary.added_ids):
+    spells_token = any(token.startswith("<") and token in unescaped for token in vocabulary.added_ids)
+    if spells_token or _may_force_much(lark):
         lark = '%llguidance {"no_forcing": true}\n' + lark
     return LLMatcher.grammar_from_lark(lark)
+
+
+def _may_force_much(lark: str) -> bool:
+    """Errs towards yes. Without forcing, the same texts are allowed, and the model chooses how to cut them up."""
+    size = len(lark.encode())
+    for count in _REPEAT.findall(lark):
+        if size <= MAX_FORCED_BYTES:
+            size *= max(1, int(count))
+    return size > MAX_FORCED_BYTES
 
 
 def _lark(kind: str, request: pb.GenerateRequest, vocabulary: Vocabulary) -> str:

@@ -117,3 +117,18 @@ def test_a_model_without_a_tokenizer_serves_token_ids_only(options):
     assert check([1, 2], bare).prompt_len == 2
     with pytest.raises(InvalidRequestError, match="tokenizer"):
         check(vocabulary=bare, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "forces"),
+    [
+        ({"choice": ["yes", "no"]}, True),
+        ({"regex": r"\d{4}-\d{2}"}, True),
+        ({"json_schema": {"type": "array", "minItems": 3, "maxItems": 10**6}}, True),
+        ({"choice": ["🧭" * 65_300]}, False),
+        ({"regex": "[ab]((a{50}){50}){50}"}, False),
+        ({"json_schema": {"type": "array", "items": {"const": 1}, "minItems": 5000}}, False),
+    ],
+)
+def test_a_grammar_that_may_force_a_long_text_is_not_worked_out_ahead(options, forces):
+    assert ("no_forcing" not in check(**options).sampling.grammar) == forces
