@@ -26,19 +26,12 @@ from worker_svc.weights.rounding import choose_bits, rounded_tensor
 from worker_svc.weights.safetensors_files import choose_weight_files, list_tensors
 from worker_svc.weights.schemes import combine, read_scheme
 from worker_svc.weights.stored import Stored
+from worker_svc.weights.transformers_model import FAMILIES as FAMILIES
+from worker_svc.weights.transformers_model import TOKENIZER_FILES as TOKENIZER_FILES
+from worker_svc.weights.transformers_model import describe_tokenizer, parse_config, small_files, unsupported_feature
 
 log = structlog.get_logger()
 
-# A config's model_type, and the class of transformers whose checkpoints it stands for.
-FAMILIES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "granite": "GraniteForCausalLM",
-    "granitemoehybrid": "GraniteMoeHybridForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-}
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_TOKENIZER_PARTS = ("merges.txt", "tokenizer.model")
 # Mistral ships its weights a second time, in its own format. Like any stray file, it is never read.
 DUPLICATE_WEIGHTS = "consolidated.safetensors"
 
@@ -163,24 +156,8 @@ def describe(checkpoint: Checkpoint, name: str) -> Model:
     model = Model(name=name, fingerprint=checkpoint.fingerprint, vocab_size=checkpoint.config.vocab_size)
     if checkpoint.gguf:
         model.MergeFrom(describe_vocabulary(checkpoint.gguf))
-        return model
-    eos: list[Any] = [checkpoint.config.eos_token_id]
-    if (path := checkpoint.folder / "generation_config.json").exists():
-        eos.append(read_json(path).get("eos_token_id"))
-    if any((checkpoint.folder / file).exists() for file in TOKENIZER_FILES):
-        from transformers import AutoTokenizer
-
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, config=checkpoint.config)
-            model.tokenizer_json = tokenizer.backend_tokenizer.to_str()
-        except Exception as error:
-            raise StartupError(f"cannot load the tokenizer in {checkpoint.folder}: {error}") from None
-        templates = tokenizer.chat_template or {}
-        model.chat_templates.update(templates if isinstance(templates, dict) else {"default": templates})
-        model.special_tokens.update({k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)})
-        eos.append(tokenizer.eos_token_id)
-    ids = {token for entry in eos for token in (entry if isinstance(entry, list) else [entry]) if token is not None}
-    model.eos_token_ids.extend(sorted(token for token in ids if 0 <= token < model.vocab_size))
+    else:
+        model.MergeFrom(describe_tokenizer(checkpoint.folder, checkpoint.config))
     return model
 
 
@@ -193,23 +170,23 @@ def _open_safetensors(files: Files, dummy: bool) -> Checkpoint:
         )
     folder = files.fetch(["config.json"])
     raw = read_json(folder / "config.json")
-    checkpoint = Checkpoint(folder, _parse_config(raw, folder / "config.json"), dummy)
-    if unsupported := _unsupported(checkpoint):
+    checkpoint = Checkpoint(folder, parse_config(raw, folder / "config.json"), dummy)
+    if unsupported := unsupported_feature(checkpoint.config, checkpoint.head_dim):
         raise StartupError(f"{files.model} cannot be computed correctly: {unsupported} is not supported")
     scheme = read_scheme(raw["quantization_config"]) if raw.get("quantization_config") else None
     if scheme and dummy:
         raise StartupError(f"--load-format dummy cannot make {scheme.name} weights; --quantization rounds random ones")
 
     weights = [] if dummy else choose_weight_files(files, raw)
-    small = [name for name in files if "/" not in name and name.endswith((".json", ".jinja", *_TOKENIZER_PARTS))]
-    folder = files.fetch(small + weights)
+    folder = files.fetch(small_files(files) + weights)
     tensors, samples = list_tensors([folder / name for name in weights])
     # Old versions of transformers saved RoPE's frequencies, which follow from the config.
     tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith("inv_freq")}
     if scheme:
         tensors = combine(scheme, tensors, checkpoint.expected_shapes())
-        formats = _formats(tensors.values())
-        checkpoint = replace(checkpoint, quantization=formats if formats == scheme.name else f"{scheme.name} {formats}")
+        if formats := _formats(tensors.values()):
+            kind = formats if formats == scheme.name else f"{scheme.name} {formats}"
+            checkpoint = replace(checkpoint, quantization=kind)
     embedding, head = (f"{module}.weight" for module in (TRANSFORMERS.embedding, TRANSFORMERS.head))
     if checkpoint.config.tie_word_embeddings and head in tensors and embedding not in tensors:
         tensors[embedding] = tensors.pop(head)
@@ -224,9 +201,8 @@ def _open_gguf(path: Path) -> Checkpoint:
     formats = _formats(tensors.values())
     if decoded := _formats(tensor for tensor in tensors.values() if tensor.bits is None):
         log.warning("weights_decoded", types=decoded, note="no integer kernel reads them; each takes 2 bytes of memory")
-    checkpoint = Checkpoint(
-        path, config, False, gguf=file.metadata, quantization=f"GGUF {formats}" if formats else None
-    )
+    quantization = f"GGUF {formats}" if formats else None
+    checkpoint = Checkpoint(path, config, dummy=False, gguf=file.metadata, quantization=quantization)
     identity = {key: value for key, value in file.metadata.values.items() if key.startswith(f"{config.model_type}.")}
     return _holding(checkpoint, tensors, [identity, file.samples])
 
@@ -248,43 +224,3 @@ def _holding(checkpoint: Checkpoint, tensors: dict[str, Stored], identity: Any) 
     shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
     fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     return replace(checkpoint, shapes=shapes, fingerprint=fingerprint, tensors=tensors)
-
-
-def _parse_config(raw: dict[str, Any], path: Path) -> Any:
-    family = raw.get("model_type")
-    if family not in FAMILIES or raw.get("architectures") not in (None, [FAMILIES[family]]):
-        name = ", ".join(raw.get("architectures") or [str(family)])
-        raise StartupError(f"the architecture {name} is not supported; Steeple serves {', '.join(FAMILIES.values())}")
-    # It takes seconds to import, and only this kind of checkpoint needs it.
-    from transformers import AutoConfig
-    from transformers.utils import logging as transformers_logging
-
-    transformers_logging.disable_default_handler()
-    transformers_logging.enable_propagation()
-    try:
-        return AutoConfig.for_model(**raw | {"architectures": [FAMILIES[family]]})
-    except Exception as error:
-        raise StartupError(f"{path} is invalid: {' '.join(str(error).split())}") from None
-
-
-def _unsupported(checkpoint: Checkpoint) -> str | None:
-    """The first feature that ibm-fms or the decoder would ignore."""
-    config = checkpoint.config
-    family, rope = config.model_type, config.rope_parameters or {}
-    rope_type = rope.get("rope_type", "default")
-    granite = checkpoint.is_granite
-    other_layers = set(getattr(config, "layer_types", None) or ()) - {"attention", "full_attention"}
-    spare_heads = config.num_attention_heads % config.num_key_value_heads
-    found = {
-        f"the layer type {', '.join(sorted(other_layers))}": other_layers,
-        "mixture of experts (num_local_experts)": getattr(config, "num_local_experts", 0),
-        "a position_embedding_type other than rope": getattr(config, "position_embedding_type", "rope") != "rope",
-        f"the RoPE scaling {rope_type}": rope_type != "default" and (rope_type != "llama3" or granite),
-        "partial_rotary_factor": rope.get("partial_rotary_factor", 1) != 1,
-        f"the activation {config.hidden_act}": config.hidden_act not in ("silu", "swish"),
-        f"a head_dim other than hidden_size / num_attention_heads in {family}": (granite or family == "llama")
-        and checkpoint.head_dim * config.num_attention_heads != config.hidden_size,
-        "a num_key_value_heads that does not divide the heads": spare_heads != 0,
-        "attention_bias in qwen3": family == "qwen3" and config.attention_bias,
-    }
-    return next((feature for feature, present in found.items() if present), None)

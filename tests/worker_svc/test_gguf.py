@@ -163,6 +163,7 @@ def test_the_fingerprint_tells_types_and_settings_apart(tmp_path):
     ("change", "named"),
     [
         ({"general.architecture": "gemma3"}, "architecture gemma3"),
+        ({"split.tensors.count": 99}, "hold 21 tensors, but should hold 99"),
         ({"general.type": "adapter"}, "type adapter"),
         ({"{arch}.expert_count": 8}, "mixture of experts"),
         ({"{arch}.rope.scaling.type": "yarn"}, "RoPE scaling yarn"),

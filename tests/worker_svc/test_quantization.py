@@ -8,8 +8,9 @@ import torch
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 
 from steeple.common.settings import StartupError
-from tests.support.checkpoints import assert_near, opened, write_checkpoint
-from tests.support.engine import load
+from tests.support.card import cuda
+from tests.support.checkpoints import assert_near, ids, opened, write_checkpoint
+from tests.support.engine import Engine, load
 from tests.support.quantized_checkpoints import (
     change_config,
     change_tensors,
@@ -217,3 +218,25 @@ def test_cuda_counts_packed_weights_as_packed(source, written):
     layers, table = 2 * 128 * (384 + 3 * 256), 277 * 128
     assert weight_bytes(opened(source, quantization="int4"), torch.float16) == (layers * 18 + table * 34) // 32
     assert weight_bytes(opened(written / "awq"), torch.float16) == layers * 20 // 32 + table * 2
+
+
+@pytest.mark.parametrize("quantization", ["int4", "int8"])
+def test_tuned_logits_are_the_same_to_the_bit_alone_batched_chunked_and_after_a_hit(source, quantization):
+    pytest.importorskip("numba")
+    results = []
+    for chunk, others in [(512, []), (7, [ids(3)]), (129, [ids(40), ids(90), ids(1)])]:
+        engine = Engine(load(source, quantization=quantization, cpu_kernels="tuned", max_num_batched_tokens=chunk))
+        for cached in (0, 192):
+            request = engine.generate([*others, ids(200)], 4)[-1]
+            assert request.timeline.num_cached_tokens == cached
+            results.append(engine.logits(request))
+    assert all(torch.equal(results[0], other) for other in results[1:])
+
+
+@pytest.mark.triton
+def test_cuda_serves_quantized_weights_but_no_other_cache(written):
+    pytest.importorskip("triton")
+    folder = written / "gptq act-order"
+    assert_near(cuda(folder, dtype="float16", kv_cache_dtype="float16"), load(folder), num_tokens=4)
+    with pytest.raises(StartupError, match="--kv-cache-dtype float32 is not possible on cuda"):
+        cuda(folder, kv_cache_dtype="float32")

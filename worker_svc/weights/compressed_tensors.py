@@ -12,7 +12,7 @@ from worker_svc.weights.groups import PACKED_BITS, Grouping, Module, unpack, wor
 from worker_svc.weights.matrix import Weight
 from worker_svc.weights.stored import ALL, Stored
 
-FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
+FORMATS = ("dense", "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
 STRATEGIES = ("tensor", "channel", "group", "block")
 # What calibration found for activations and the KV cache.
 UNUSED = tuple(f".{of}_{what}" for of in ("input", "output", "q", "k", "v") for what in ("scale", "zero_point"))
@@ -40,7 +40,7 @@ class CompressedTensors:
 
     def __init__(self, config: dict[str, Any]) -> None:
         groups = list((config.get("config_groups") or {}).values())
-        for format in (config.get("format"), *(group.get("format") or FORMATS[0] for group in groups)):
+        for format in (config.get("format"), *(group.get("format") or "dense" for group in groups)):
             if format not in FORMATS:
                 raise _unsupported(f"the format {format}")
         if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":

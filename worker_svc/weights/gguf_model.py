@@ -51,6 +51,9 @@ def read_parts(path: Path) -> GgufFile:
             raise StartupError(f"the weight {min(twice)} is in {paths[index]} and in another part too")
         whole.tensors.update(part.tensors)
         whole.samples.update(part.samples)
+    # Without this, a lost output.weight would pass for a tied one.
+    if (expected := whole.metadata.get("split.tensors.count", int, len(whole.tensors))) != len(whole.tensors):
+        raise StartupError(f"the parts of {paths[0]} hold {len(whole.tensors)} tensors, but should hold {expected}")
     return whole
 
 

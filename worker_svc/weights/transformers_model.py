@@ -1,0 +1,85 @@
+"""A folder's config and tokenizer, as transformers reads them. It takes seconds to import, so it is imported late."""
+
+from pathlib import Path
+from typing import Any
+
+from steeple.common.settings import StartupError
+from steeple.v1.scheduler_pb2 import Model
+from worker_svc.weights.files import Files, read_json
+
+# A config's model_type, and the class of transformers whose checkpoints it stands for.
+FAMILIES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "granite": "GraniteForCausalLM",
+    "granitemoehybrid": "GraniteMoeHybridForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+def small_files(files: Files) -> list[str]:
+    """All that the config, the tokenizer and the chat template can be in."""
+    endings = ".json", ".jinja", "merges.txt", "tokenizer.model"
+    return [name for name in files if "/" not in name and name.endswith(endings)]
+
+
+def parse_config(raw: dict[str, Any], path: Path) -> Any:
+    family = raw.get("model_type")
+    if family not in FAMILIES or raw.get("architectures") not in (None, [FAMILIES[family]]):
+        name = ", ".join(raw.get("architectures") or [str(family)])
+        raise StartupError(f"the architecture {name} is not supported; Steeple serves {', '.join(FAMILIES.values())}")
+    from transformers import AutoConfig
+    from transformers.utils import logging as transformers_logging
+
+    transformers_logging.disable_default_handler()
+    transformers_logging.enable_propagation()
+    try:
+        return AutoConfig.for_model(**raw | {"architectures": [FAMILIES[family]]})
+    except Exception as error:
+        raise StartupError(f"{path} is invalid: {' '.join(str(error).split())}") from None
+
+
+def unsupported_feature(config: Any, head_dim: int) -> str | None:
+    """The first feature that ibm-fms or the decoder would ignore."""
+    family, rope = config.model_type, config.rope_parameters or {}
+    rope_type = rope.get("rope_type", "default")
+    granite = family.startswith("granite")
+    other_layers = set(getattr(config, "layer_types", None) or ()) - {"attention", "full_attention"}
+    spare_heads = config.num_attention_heads % config.num_key_value_heads
+    found = {
+        f"the layer type {', '.join(sorted(other_layers))}": other_layers,
+        "mixture of experts (num_local_experts)": getattr(config, "num_local_experts", 0),
+        "a position_embedding_type other than rope": getattr(config, "position_embedding_type", "rope") != "rope",
+        f"the RoPE scaling {rope_type}": rope_type != "default" and (rope_type != "llama3" or granite),
+        "partial_rotary_factor": rope.get("partial_rotary_factor", 1) != 1,
+        f"the activation {config.hidden_act}": config.hidden_act not in ("silu", "swish"),
+        f"a head_dim other than hidden_size / num_attention_heads in {family}": (granite or family == "llama")
+        and head_dim * config.num_attention_heads != config.hidden_size,
+        "a num_key_value_heads that does not divide the heads": spare_heads != 0,
+        "attention_bias in qwen3": family == "qwen3" and config.attention_bias,
+    }
+    return next((feature for feature, present in found.items() if present), None)
+
+
+def describe_tokenizer(folder: Path, config: Any) -> Model:
+    """The parts of a model's description that come from its tokenizer."""
+    model = Model()
+    eos: list[Any] = [config.eos_token_id]
+    if (path := folder / "generation_config.json").exists():
+        eos.append(read_json(path).get("eos_token_id"))
+    if any((folder / file).exists() for file in TOKENIZER_FILES):
+        from transformers import AutoTokenizer
+
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(folder, config=config)
+            model.tokenizer_json = tokenizer.backend_tokenizer.to_str()
+        except Exception as error:
+            raise StartupError(f"cannot load the tokenizer in {folder}: {error}") from None
+        templates = tokenizer.chat_template or {}
+        model.chat_templates.update(templates if isinstance(templates, dict) else {"default": templates})
+        model.special_tokens.update({k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)})
+        eos.append(tokenizer.eos_token_id)
+    ids = {token for entry in eos for token in (entry if isinstance(entry, list) else [entry]) if token is not None}
+    model.eos_token_ids.extend(sorted(token for token in ids if 0 <= token < config.vocab_size))
+    return model
