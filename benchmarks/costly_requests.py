@@ -23,7 +23,7 @@ import grpc
 import psutil
 from huggingface_hub import snapshot_download
 
-from benchmarks.common import new_stack
+from benchmarks.common import GREEDY, new_stack
 from steeple.v1 import inference_pb2 as pb
 from tests.support.stack import Stack, eventually, http_get
 
@@ -119,8 +119,8 @@ CASES: dict[str, Callable[[], list[Send]]] = {
     "most_text": lambda: [post("/tokenize", prompt=" " * 8_000_000), complete(prompt="a." * 4_000_000)],
     "most_detokenize": lambda: [post("/detokenize", tokens=[1000] * 2**20)] * 3,
     "most_echo": lambda: [complete(prompt=[1000] * 195, n=128, echo=True, logprobs=20, max_tokens=1)],
-    "most_logprobs": lambda: [chat(n=128, logprobs=True, top_logprobs=20, max_tokens=390, ignore_eos=True)],
-    "open_logprobs": lambda: [chat(n=128, logprobs=True, top_logprobs=20, ignore_eos=True)],
+    "most_logprobs": lambda: [chat(n=128, logprobs=True, top_logprobs=20, max_tokens=390, **GREEDY)],
+    "open_logprobs": lambda: [chat(n=128, logprobs=True, top_logprobs=20, **GREEDY)],
 }
 
 

@@ -37,7 +37,7 @@ class GrammarChecker:
         if (problem := self._problems.get(key)) is None:
             problem = await self._turns.run(len(grammar), lambda: self._ask(key, grammar))
         if problem:
-            raise InvalidRequestError(f"{name} cannot be enforced: {problem}")
+            raise InvalidRequestError(f"{name} cannot be enforced as a grammar: {problem}")
 
     def close(self) -> None:
         if self._helper and self._helper.stdin:
@@ -83,7 +83,10 @@ def _serve() -> None:
 
 def _problem(tokenizer: LLTokenizer, grammar: str) -> str:
     matcher = LLMatcher(tokenizer, grammar, log_level=0)
-    matcher.compute_bitmask()
+    # An object with many hundreds of optional properties is too much for the parser only once it has been opened.
+    allowed = [token_id for token_id, bias in enumerate(matcher.compute_logit_bias()) if bias]
+    if allowed and not matcher.is_stopped() and matcher.consume_token(allowed[0]):
+        matcher.compute_bitmask()
     problem = matcher.get_error() or "".join(matcher.get_grammar_warnings())
     return problem.partition("\n")[0][:300]  # llguidance goes on to quote the whole grammar.
 

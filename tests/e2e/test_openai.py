@@ -198,6 +198,9 @@ def test_100_sampled_replies_fit_their_schemas(api):
     assert finished >= 80
 
 
+OPTIONAL_PROPERTIES = {"type": "object", "properties": {f"p{i}": {"type": "integer"} for i in range(800)}}
+
+
 def chain(links):
     definitions = {str(i): {"items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(links)} | {str(links): {}}
     return {"$ref": "#/$defs/0", "$defs": definitions}
@@ -210,6 +213,7 @@ def chain(links):
         ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"guided_json": chain(5000)}, "nested too deeply"),
         ({"guided_json": {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}}, "grammar"),
+        ({"guided_json": OPTIONAL_PROPERTIES}, "json_schema cannot be enforced"),
         ({"guided_regex": "("}, "regex"),
         ({"guided_regex": "a?" * 100_000}, "to compile"),
     ],
