@@ -1,5 +1,7 @@
 """Holds requests to their grammars. A matcher is rebuilt from the output tokens wherever its request goes."""
 
+import os
+import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,7 +27,7 @@ class Grammars:
         self._tokenizer = grammar_tokenizer(model)
         self._compiled = lru_cache(maxsize=16)(self._compile)
         # llguidance lets go of the GIL while it compiles. One thread, so that grammars take one core at most.
-        self._thread = ThreadPoolExecutor(1, "grammars")
+        self._thread = ThreadPoolExecutor(1, "grammars", initializer=_give_way_to_steps)
 
     def prepare(self, sampling: Sampling, output_ids: list[int]) -> Future[LLMatcher]:
         """Makes a matcher that has seen the output so far, beside the steps."""
@@ -65,3 +67,9 @@ class Grammars:
     def _compile(self, grammar: str) -> LLMatcher:
         assert isinstance(self._tokenizer, LLTokenizer), "the gateway refuses grammars for such a model"
         return LLMatcher(self._tokenizer, grammar, log_level=0)
+
+
+def _give_way_to_steps() -> None:
+    """As an equal, this thread could push two compute threads onto one core, where each spins waiting for the other."""
+    if sys.platform == "linux":  # Elsewhere this would apply to the whole process.
+        os.nice(5)
