@@ -6,7 +6,31 @@ from scheduler_svc.core.config import Config
 from scheduler_svc.core.plan import Plan
 from scheduler_svc.core.replica import Replica
 from scheduler_svc.core.request import Request, Sequence
+from scheduler_svc.core.step_cost import Work
 from steeple.common.spyre_shapes import batch_tkv, chunk_span
+
+
+class FixedShapeReplica(Replica):
+    """A worker whose programs are compiled for fixed shapes."""
+
+    def work(self, plan: Plan) -> Work:
+        """A padded chunk costs its full width."""
+        work = plan.work()
+        return work._replace(prefill_tokens=self.limits.max_num_batched_tokens) if work.prefill_tokens else work
+
+    def can_serve(self, request: Request) -> bool:
+        return super().can_serve(request) and not request.needs_every_position
+
+    def _to_reserve(self, request: Request) -> int:
+        """The output too, so that nobody is ever preempted."""
+        return min(request.max_len, self.capacity)
+
+    def _reserved(self, sequence: Sequence) -> int:
+        return sequence.max_len
+
+    def _first_to_compute(self, request: Request, num_cached: int) -> int:
+        """Memory is shared by block, but work is skipped only by whole chunks."""
+        return chunk_span(len(request.tokens), self.limits.max_num_batched_tokens, num_cached)[0]
 
 
 class InterleavedPolicy:

@@ -14,7 +14,6 @@ from scheduler_svc.core.step_cost import StepCost, Work
 from scheduler_svc.core.suspects import may_join
 from scheduler_svc.core.timeline import Clocks
 from steeple.common.blocks import BLOCK_SIZE, blocks_for
-from steeple.common.spyre_shapes import chunk_span
 
 # A plan takes no further request once it carries this many, or n choices of a long cached prompt would make it huge.
 MAX_TOKEN_IDS_PER_PLAN = 1 << 18
@@ -82,10 +81,7 @@ class Replica:
         return max(self.in_flight[0].issued, self.last_result)
 
     def work(self, plan: Plan) -> Work:
-        """A padded chunk costs its full width."""
-        work = plan.work()
-        padded = self.limits.fixed_shapes and work.prefill_tokens
-        return work._replace(prefill_tokens=self.limits.max_num_batched_tokens) if padded else work
+        return plan.work()
 
     def end_step(self, now: float, worker_seconds: float) -> Plan:
         """Retires the oldest plan and books its time. A mixed step is split by what its decodes alone would take."""
@@ -104,8 +100,6 @@ class Replica:
         return plan
 
     def can_serve(self, request: Request) -> bool:
-        if self.limits.fixed_shapes and request.needs_every_position:
-            return False
         return request.capacity_needed <= self.capacity
 
     def accepts(self, request: Request) -> bool:
@@ -141,19 +135,22 @@ class Replica:
     def fits(self, request: Request, hit: list[int]) -> bool:
         """Whether its blocks fit beside those that others have yet to take. A hit that is in use costs nothing.
 
-        Fixed shapes reserve the output too. Otherwise the whole prompt must fit, or it would be preempted half-way,
-        again and again. Reservations are derived from the live sequences, so that no way of ending can leak one.
+        Reservations are derived from the live sequences, so that no way of ending can leak one.
         """
-        if self.limits.fixed_shapes:
-            needed = min(request.max_len, self.capacity)
-            owed = sum(blocks_for(s.max_len) - len(s.blocks) for s in self.sequences)
-        else:
-            needed = len(request.tokens)
-            if request.timeline.num_preemptions:
-                needed += 1  # It was preempted for want of its next block, and without that would be again at once.
-            owed = sum(blocks_for(s.num_known) - len(s.blocks) for s in self.sequences if not s.is_spent)
+        owed = sum(max(0, blocks_for(self._reserved(s)) - len(s.blocks)) for s in self.sequences)
         held = sum(1 for block in hit if self.pool.references[block])
-        return blocks_for(needed) - held <= self.pool.num_free - owed
+        return blocks_for(self._to_reserve(request)) - held <= self.pool.num_free - owed
+
+    def _to_reserve(self, request: Request) -> int:
+        """The whole prompt, or it would be preempted half-way, again and again."""
+        # One that was preempted for want of its next block would be again at once without it.
+        return len(request.tokens) + (1 if request.timeline.num_preemptions else 0)
+
+    def _reserved(self, sequence: Sequence) -> int:
+        return 0 if sequence.is_spent else sequence.num_known
+
+    def _first_to_compute(self, request: Request, num_cached: int) -> int:
+        return num_cached
 
     def admit_next(self, plan: Plan, offers: Iterator[Request]) -> Sequence | None:
         """Admits the next offer that can start, if its blocks fit. Offers that first need a grammar are prepared."""
@@ -174,10 +171,7 @@ class Replica:
             self.preparations.remove(request.preparation)
         else:
             slot = self._take_slot(request)
-        start = len(hit) * BLOCK_SIZE
-        if self.limits.fixed_shapes:  # Memory is shared by block, but work is skipped only by whole chunks.
-            start, _ = chunk_span(len(request.tokens), self.limits.max_num_batched_tokens, start)
-
+        start = self._first_to_compute(request, len(hit) * BLOCK_SIZE)
         self.pool.share(hit)
         max_len = min(request.max_len, self.capacity)
         sequence = Sequence(request, self.id, slot, list(hit), start, len(request.tokens), max_len, len(hit))

@@ -5,7 +5,7 @@ from math import inf
 from typing import Protocol
 
 from scheduler_svc.core.config import Config, Limits
-from scheduler_svc.core.interleaved import InterleavedPolicy
+from scheduler_svc.core.interleaved import FixedShapeReplica, InterleavedPolicy
 from scheduler_svc.core.mixed import MixedPolicy
 from scheduler_svc.core.plan import Output, Plan, Result
 from scheduler_svc.core.replica import Replica
@@ -40,12 +40,13 @@ class Scheduler:
         self._declined: set[tuple[Lane, ...]] = set()
 
     def add_worker(self, worker_id: str, limits: Limits) -> Replica:
-        replica = self.replicas[worker_id] = Replica(worker_id, limits, self.config.prefix_caching)
-        self._policies[replica] = (
-            InterleavedPolicy(replica, self.config)
-            if limits.fixed_shapes
-            else MixedPolicy(replica, self.config, self._preempt)
-        )
+        if limits.fixed_shapes:
+            replica: Replica = FixedShapeReplica(worker_id, limits, self.config.prefix_caching)
+            self._policies[replica] = InterleavedPolicy(replica, self.config)
+        else:
+            replica = Replica(worker_id, limits, self.config.prefix_caching)
+            self._policies[replica] = MixedPolicy(replica, self.config, self._preempt)
+        self.replicas[worker_id] = replica
         self._fleet_changed()
         return replica
 
