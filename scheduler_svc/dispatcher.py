@@ -99,24 +99,22 @@ class Dispatcher:
             self._close(request, pb.Update())
 
     def complete(self, replica: Replica, response: worker_pb2.ExecuteResponse) -> None:
-        details = dict(response.details)
-        failures = {at: (End.INVALID if d.invalid else End.FAILED, d.error) for at, d in details.items() if d.error}
-        result = Result(response.step, list(response.token_ids), response.seconds, failures, set(response.compiling))
+        details, result = dict(response.details), decode_result(response)
         now = monotonic()
         if self._recorder.step_trace and replica.in_flight:
             self._recorder.step_trace.add(replica.id, replica.in_flight[0], replica.step_started, now)
         self.deliver(self.core.complete(replica, result, now), details)
 
     def deliver(self, outputs: list[Output], details: Mapping[int, worker_pb2.TokenDetail] | None = None) -> None:
-        for request, token_id, position in outputs:
-            ticket = self.tickets[request]
-            if token_id is None:
-                update = ticket.session.update(ticket.key)
-            else:
+        for request, token_ids, first in outputs:
+            ticket, update = self.tickets[request], None
+            for position, token_id in enumerate(token_ids, first):
                 update = ticket.session.update(ticket.key, details.get(position) if details else None)
                 update.token_id = token_id
             if request.end is None:
                 continue
+            if update is None or request.end in ERRORS:
+                update = ticket.session.update(ticket.key)
             if ticket.awaits_ending and request.end in FINISH_REASONS:
                 update.finish_reason = FINISH_REASONS[request.end]
             else:
@@ -131,6 +129,10 @@ class Dispatcher:
         for replica, queue in self.plan_queues.items():
             if not replica.in_flight and self.core.can_hand_over(replica):
                 queue.put_nowait(None)
+
+    def hurry(self, num_new: int) -> None:
+        for replica in self.core.workers_to_hurry(num_new):
+            self.plan_queues[replica].put_nowait(worker_pb2.ExecuteRequest(hurry=True))
 
     def _close(self, request: Request, update: pb.Update, end: End | None = None, num_tokens: int = 0) -> None:
         """Writes the request's one record, and forgets it."""
@@ -155,6 +157,21 @@ class Dispatcher:
 def encode_plan(plan: Plan, tickets: Mapping[Request, Ticket]) -> worker_pb2.ExecuteRequest:
     """A plan by itself, which counts on nothing that earlier plans sent."""
     return PlanEncoder(tickets).encode(plan)
+
+
+def decode_result(response: worker_pb2.ExecuteResponse) -> Result:
+    errors = {at: (End.INVALID if d.invalid else End.FAILED, d.error) for at, d in response.details.items() if d.error}
+    return Result(
+        response.step,
+        list(response.token_ids),
+        response.seconds,
+        errors,
+        set(response.compiling),
+        list(response.yields),
+        response.num_steps if response.HasField("num_steps") else 1,
+        list(response.drafted),
+        list(response.accepted),
+    )
 
 
 def _fail(update: pb.Update, error: errors.SteepleError) -> None:

@@ -73,9 +73,10 @@ class Fleet:
         """Pings catch a frozen process. This catches a live one whose step never ends."""
         for replica in self._core.replicas.values():
             if replica.in_flight:
-                expected = replica.cost.predict(replica.work(replica.in_flight[0]))
+                plan = replica.in_flight[0]
+                expected = replica.cost.predict(replica.work(plan)) + plan.burst_seconds
                 if monotonic() - replica.step_started > self._settings.step_timeout + HUNG_FACTOR * expected:
-                    log.error("worker_hung", worker=replica.id, step=replica.in_flight[0].step)
+                    log.error("worker_hung", worker=replica.id, step=plan.step)
                     self._links[replica.id].cancel()
 
     async def close(self) -> None:

@@ -23,6 +23,8 @@ PER_WORKER: list[tuple[str, str, Callable[[Replica], int]]] = [
     ("prompt_tokens_total", "Prompt tokens admitted.", lambda r: r.totals.prompt_tokens),
     ("cached_tokens_total", "Prompt tokens that the prefix cache saved.", lambda r: r.totals.cached_tokens),
     ("generated_tokens_total", "Tokens generated.", lambda r: r.totals.generated_tokens),
+    ("draft_tokens_total", "Draft tokens checked.", lambda r: r.totals.draft_tokens),
+    ("accepted_tokens_total", "Draft tokens that proved right.", lambda r: r.totals.accepted_tokens),
     ("preemptions_total", "Requests preempted.", lambda r: r.totals.num_preemptions),
     ("migrations_total", "Requests taken over from a lost worker.", lambda r: r.totals.num_migrations),
 ]

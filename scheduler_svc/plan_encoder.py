@@ -27,6 +27,7 @@ class PlanEncoder:
             num_decodes=plan.num_decodes,
             new_block_slots=plan.new_block_slots,
             new_blocks=plan.new_blocks,
+            burst_seconds=plan.burst_seconds,
         )
         for slot in plan.releases:
             self._sent.pop(slot, None)
@@ -34,7 +35,7 @@ class PlanEncoder:
             slot, request = preparation.slot, preparation.request
             options = self._options(slot, self._tickets[request].sampling)
             message.preparations.add(slot=slot, output_ids=request.tokens[request.prompt_len :], **options)
-        for slot, request, token_ids, shared_blocks in plan.admissions:
+        for slot, request, token_ids, shared_blocks, max_len in plan.admissions:
             ticket = self._tickets[request]
             message.admissions.add(
                 slot=slot,
@@ -42,6 +43,7 @@ class PlanEncoder:
                 token_ids=token_ids,
                 prompt_len=request.prompt_len,
                 shared_blocks=shared_blocks,
+                max_len=max_len,
                 trace_id=trace_id_of(ticket.traceparent),
                 seed=ticket.seed,
                 skips_prompt_logprobs=not request.wants_prompt_logprobs,

@@ -57,6 +57,8 @@ class SchedulerService(SchedulerServiceServicer):
                 for ending in message.endings:
                     self.dispatcher.end(session, ending)
                 self.dispatcher.dispatch()
+                if message.HasField("call"):
+                    self.dispatcher.hurry(len(message.call.prompts))
 
         try:
             await first_of(send(), receive(), session.overflowed.wait())

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
 
 from scheduler_svc.core.config import Config
@@ -14,6 +15,9 @@ class SchedulerSettings(ServiceSettings):
         None,
         "Longest pause that prefills may cause in running streams. 0 is off. [default: 10 decode steps]",
         minimum=0,
+    )
+    max_burst_ms: float = flag(
+        40.0, "How long a worker may decode before it sends the tokens. 0 sends each step's.", minimum=0, maximum=10_000
     )
     interleave: bool = flag(
         True, "On Spyre, put a decode step between two prefill chunks.", aliases=upstream_names("CP_INTERLEAVE_STEPS")
@@ -35,6 +39,7 @@ class SchedulerSettings(ServiceSettings):
             interleave=self.interleave,
             long_prefill_token_threshold=self.long_prefill_token_threshold,
             target_itl_seconds=None if self.target_itl_ms is None else self.target_itl_ms / 1000,
+            burst_seconds=min(self.max_burst_ms, self.target_itl_ms or inf) / 1000,
             max_waiting_requests=self.max_waiting_requests,
             max_waiting_tokens=self.max_waiting_tokens,
             worker_timeout=self.worker_timeout,

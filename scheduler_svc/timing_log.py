@@ -48,6 +48,8 @@ def timing_record(
         "num_migrations": timeline.num_migrations,
         "key": None if key is None else f"{key:016x}",
         "attempt": attempt,
+        "num_draft_tokens": timeline.num_draft_tokens,
+        "num_accepted_tokens": timeline.num_accepted_tokens,
     }
 
 

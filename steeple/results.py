@@ -60,6 +60,8 @@ class Timings:
     trace_id: str | None
     key: str | None = None
     attempt: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -174,6 +176,8 @@ class WorkerStatus:
     generated_tokens: int
     num_preemptions: int
     num_migrations: int
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass(frozen=True)

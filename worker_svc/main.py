@@ -18,6 +18,7 @@ from steeple.v1.scheduler_pb2 import AnnounceRequest
 from worker_svc.resources import usable_cores
 from worker_svc.service import WorkerService
 from worker_svc.settings import WorkerSettings
+from worker_svc.speculation.options import speculation_options
 
 log = structlog.get_logger()
 
@@ -30,6 +31,7 @@ def serve(settings: WorkerSettings) -> None:
     threads = settings.threads or max(1, int(usable_cores() * settings.host_share) // settings.tensor_parallel_size)
     log.info("starting", model=settings.model, device=settings.device, threads=threads)
 
+    drafts = speculation_options(settings)
     if settings.device == "spyre" and not find_spec("torch_sendnn"):
         raise StartupError(
             "--device spyre needs torch_sendnn, which comes with IBM's Spyre runtime and is not installed; "
@@ -47,13 +49,20 @@ def serve(settings: WorkerSettings) -> None:
     from worker_svc.devices import open_device
     from worker_svc.runner import Runner
     from worker_svc.sampling.sampler import Sampler
+    from worker_svc.speculation.draft_loading import load_draft_model, open_draft_checkpoint
+    from worker_svc.speculation.guess import PassCost
+    from worker_svc.speculation.speculator import Speculator
 
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
 
     checkpoint = open_checkpoint(settings)
     model = describe(checkpoint, settings.served_model_name or settings.model)
-    device = open_device(settings, checkpoint)
+    draft = open_draft_checkpoint(settings, drafts.draft_model, model) if drafts and drafts.draft_model else None
+    device = open_device(settings, checkpoint, draft)
+    device.limits.speculates = drafts is not None
+    if settings.speculate and not drafts:
+        log.info("no_speculation", reason="Spyre's compiled decode takes one token a row; it runs bursts only")
     sampler = Sampler(model, fused=device.limits.device == "cuda")
     model.fingerprint = device.precision.fingerprint(checkpoint.fingerprint)
     log.info("warming_up", note="the first start on a machine compiles kernels")
@@ -64,8 +73,15 @@ def serve(settings: WorkerSettings) -> None:
         limits=device.limits,
         timed_steps=device.warm_up(),
     )
+    speculator = None
+    if drafts:
+        small = load_draft_model(settings, draft, device, model) if draft else None
+        speculator = Speculator(device, PassCost.measured(hello.timed_steps), sampler.grammars, small, drafts.max_depth)
     # Millions of imported objects would otherwise make each full collection a visible pause.
     gc.collect()
     gc.freeze()
     log.info("loaded", seconds=round(time.monotonic() - started, 1), **fields_of(device.limits))
-    WorkerService(settings, hello, lambda: Runner(device, sampler).launch).serve()
+    service: WorkerService = WorkerService(
+        settings, hello, lambda: Runner(device, sampler, speculator, service.may_go_on).launch
+    )
+    service.serve()

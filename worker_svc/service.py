@@ -44,6 +44,8 @@ class WorkerService(WorkerServiceServicer):
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         # Oldest first, each with its stream's queue. Only the main thread touches it.
         self._launched: deque[tuple[Outcome, asyncio.Queue[pb.ExecuteResponse]]] = deque()
+        # Bursts of plans up to this one end early. The gRPC thread sets it.
+        self._hurried_step = 0
         self._stop = asyncio.Event()
         self._detached = asyncio.Event()
         self._detached.set()
@@ -75,6 +77,11 @@ class WorkerService(WorkerServiceServicer):
                 return outcome.result()
             job()
 
+    def may_go_on(self, step: int) -> bool:
+        """For the runner to ask between the steps of that plan's burst. Earlier plans' results go out meanwhile."""
+        self._deliver(wait=False)
+        return step > self._hurried_step and self._results is not None
+
     def _deliver(self, wait: bool) -> None:
         """Hands results to their stream, in the order of the plans."""
         while self._launched:
@@ -103,8 +110,13 @@ class WorkerService(WorkerServiceServicer):
                 self._launched.append((step(plan), results))
 
         async def receive() -> None:
+            last_step = self._hurried_step = 0
             async for plan in plans:
-                self._jobs.put(partial(run, plan))
+                if plan.hurry or len(plan.slots) > plan.num_decodes:  # A prompt is waiting.
+                    self._hurried_step = last_step
+                if not plan.hurry:
+                    last_step = plan.step
+                    self._jobs.put(partial(run, plan))
 
         async def send() -> None:
             while True:

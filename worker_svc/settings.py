@@ -56,3 +56,6 @@ class WorkerSettings(SchedulerClientSettings):
         "Type of the KV cache; on the CPU, auto is float16 for a quantized model and otherwise float32.",
         choices=("auto", "float32", "float16", "bfloat16"),
     )
+    speculate: bool = flag(True, "Check guessed tokens along with each step. The output stays the same.")
+    draft_model: str | None = flag(None, "A small model with the same tokenizer, to make the guesses.")
+    speculative_config: str | None = flag(None, "vLLM's JSON, in its ngram or draft_model form.")

@@ -1,15 +1,22 @@
 """What a worker keeps for one request."""
 
+import sys
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from llguidance import LLMatcher
 from torch import Tensor
 
+from steeple.common.blocks import BLOCK_SIZE
 from steeple.v1.inference_pb2 import Logprobs
-from steeple.v1.worker_pb2 import Admission, Sampling
+from steeple.v1.worker_pb2 import Admission, Sampling, TokenDetail
+
+# The choices of a call share one set.
+_as_set = lru_cache(maxsize=16)(frozenset[int])
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Slot:
     tokens: list[int]
     prompt_len: int
@@ -32,6 +39,12 @@ class Slot:
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     seed: int = 0
     scores_prompt: bool = False
+    max_len: int = sys.maxsize
+    stop_token_ids: Collection[int] = ()
+    # It has drawn a stop token, or failed. The scheduler will release it.
+    has_ended: bool = False
+    # What goes with a token, by the token's index, until a result takes it.
+    details: dict[int, TokenDetail] = field(default_factory=dict)
 
     @classmethod
     def admit(cls, admission: Admission, shared: Sampling | None = None) -> "Slot":
@@ -50,11 +63,32 @@ class Slot:
             reads_back=bool(params.grammar or params.HasField("logprobs")),
             seed=admission.seed if admission.HasField("seed") else params.seed,
             scores_prompt=params.HasField("prompt_logprobs") and not admission.skips_prompt_logprobs,
+            max_len=admission.max_len or sys.maxsize,
+            stop_token_ids=_as_set(tuple(params.stop_token_ids)),
         )
 
     @property
     def num_generated(self) -> int:
         return len(self.tokens) - self.prompt_len
+
+    @property
+    def room(self) -> int:
+        """How many more tokens it may gain. The last one needs no place in its blocks."""
+        if self.has_ended:
+            return 0
+        return min(self.max_len, len(self.blocks) * BLOCK_SIZE + 1) - len(self.tokens)
+
+    def settle(self, index: int, token: int, detail: TokenDetail | None) -> None:
+        """Takes the token that was drawn for that index: the next one, or one that holds a stand-in."""
+        self.tokens[index : index + 1] = [token]
+        if self.prompt_logprobs:
+            detail = detail or TokenDetail()
+            detail.prompt_logprobs.extend(self.prompt_logprobs)
+            self.prompt_logprobs.clear()
+        if detail is not None:
+            self.details[index] = detail
+        if token in self.stop_token_ids or (detail is not None and detail.error):
+            self.has_ended = True
 
     @property
     def wants_prompt_logprobs(self) -> bool:

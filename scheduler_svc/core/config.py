@@ -13,6 +13,8 @@ class Config:
     # 0 is off; None derives it from each worker's decode step.
     target_itl_seconds: float | None = 0
     plans_in_flight: int = 2
+    # How long a worker may go on decoding for one plan. 0 is one step.
+    burst_seconds: float = 0
     max_waiting_requests: int = 10_000
     max_waiting_tokens: int = 16_000_000
     worker_timeout: float = 300.0
@@ -29,6 +31,7 @@ class Limits:
     num_blocks: int
     fixed_shapes: bool = False
     max_batch_tkv: int = 0
+    speculates: bool = False
 
     @property
     def capacity(self) -> int:

@@ -1,12 +1,14 @@
 """The policy for Spyre: a step is one fixed-width chunk of one prompt, or one decode batch."""
 
 from collections.abc import Iterator
+from math import inf
 
 from scheduler_svc.core.config import Config
 from scheduler_svc.core.plan import Plan
 from scheduler_svc.core.replica import Replica
 from scheduler_svc.core.request import Request, Sequence
 from scheduler_svc.core.step_cost import Work
+from steeple.common.blocks import BLOCK_SIZE
 from steeple.common.spyre_shapes import batch_tkv, chunk_span
 
 
@@ -41,6 +43,10 @@ class InterleavedPolicy:
 
     def fill(self, plan: Plan, offers: Iterator[Request]) -> None:
         self._decoders = [s for s in self._decoders if s.request.sequence is s and not s.is_spent]
+        # A row that yielded nothing, for want of a block, is not spent after all.
+        if self._config.burst_seconds:
+            known = set(self._decoders)
+            self._decoders += [s for s in self._replica.sequences if s.decoding and not s.is_spent and s not in known]
         if sequence := self._next_to_prefill(plan, offers):
             self._chunk(plan, sequence)
         elif self._decoders:
@@ -75,6 +81,8 @@ class InterleavedPolicy:
     def _decode(self, plan: Plan) -> None:
         limit = self._replica.limits.max_batch_tkv
         batch = sorted(self._decoders, key=lambda s: (-s.num_missed, s.num_known - s.request.prompt_len))
+        if any(earlier.burst_seconds for earlier in self._replica.in_flight) and not self._may_run_ahead():
+            return  # Near the limit, the exact lengths are needed.
         if limit and _volume(batch) > limit:
             ranked, batch = batch, []
             for sequence in ranked:
@@ -88,6 +96,15 @@ class InterleavedPolicy:
             self._replica.grow(plan, sequence, sequence.num_known)
         plan.add_decodes(batch)
         self._after_chunk = False
+        # A burst between two chunks would only hold up the prompt.
+        if self._config.burst_seconds and self._may_run_ahead() and all(s.decoding for s in self._replica.sequences):
+            plan.burst_seconds = self._config.burst_seconds
+            self._replica.grow_ahead(plan)
+
+    def _may_run_ahead(self) -> bool:
+        """Whether every step is within the limit, wherever in its blocks each row is, and with one more block."""
+        widest = (1 + max(len(sequence.blocks) for sequence in self._decoders)) * BLOCK_SIZE
+        return len(self._decoders) * widest <= (self._replica.limits.max_batch_tkv or inf)
 
 
 def _volume(batch: list[Sequence]) -> int:

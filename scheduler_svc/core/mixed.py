@@ -30,13 +30,17 @@ class MixedPolicy:
             # Half-finished prefills hold every block between them.
             self._preempt(replica.sequences[-1])
             self.fill(plan, iter(()))
+        elif plan.num_decodes == len(plan.sequences):
+            plan.burst_seconds = self._config.burst_seconds
+            if plan.burst_seconds or replica.limits.speculates:
+                replica.grow_ahead(plan)
 
     def _decodes(self, plan: Plan) -> list[Sequence]:
         replica = self._replica
-        rows = [s for s in replica.sequences if s.decoding and s.num_known != s.max_len]
+        rows = [s for s in replica.sequences if s.decoding and not s.is_spent]
         del rows[replica.limits.max_num_batched_tokens :]
         left_out = set()
-        for sequence in [s for s in rows if s.num_computed == len(s.blocks) * BLOCK_SIZE]:
+        for sequence in [s for s in rows if s.num_computed >= len(s.blocks) * BLOCK_SIZE]:
             # A spent sequence frees its blocks with the next result, which is cheaper to wait for than a recompute.
             while not (replica.pool.num_free or sequence in left_out or any(s.is_spent for s in replica.sequences)):
                 left_out.add(replica.sequences[-1])

@@ -14,11 +14,15 @@ class Admission(NamedTuple):
     request: Request
     token_ids: list[int]
     shared_blocks: list[int]
+    max_len: int = 0
 
 
 @dataclass(slots=True)
 class Plan:
-    """Mirrors the ExecuteRequest message. Rows are parallel lists, decodes first."""
+    """Mirrors the ExecuteRequest message. Rows are parallel lists, decodes first.
+
+    A decode may yield as many tokens as its blocks and its request allow, so its start is only an estimate.
+    """
 
     step: int
     issued: float
@@ -34,6 +38,7 @@ class Plan:
     preparations: list[Preparation] = field(default_factory=list)
     # In its admissions and preparations together.
     num_token_ids: int = 0
+    burst_seconds: float = 0
 
     @property
     def slots(self) -> list[int]:
@@ -72,18 +77,24 @@ class Plan:
 @dataclass(frozen=True, slots=True)
 class Result:
     step: int
-    # One for each row that samples.
+    # Those of each row that samples, one row after another.
     token_ids: SequenceOf[int]
     seconds: float = 0.0
     # By index into token_ids.
     errors: Mapping[int, tuple[End, str]] = field(default_factory=dict)
     # Slots whose grammars are not ready yet.
     compiling: Collection[int] = ()
+    # How many tokens each of those rows made. Empty means one each.
+    yields: SequenceOf[int] = ()
+    num_steps: int = 1
+    # For the same rows, the draft tokens that were checked, and those that proved right. Empty means none.
+    drafted: SequenceOf[int] = ()
+    accepted: SequenceOf[int] = ()
 
 
 class Output(NamedTuple):
-    """A request's new token, at `position` in its result, or its end, or both."""
+    """A request's new tokens, from `position` on in their result, or its end, or both."""
 
     request: Request
-    token_id: int | None = None
+    token_ids: SequenceOf[int] = ()
     position: int = -1

@@ -4,10 +4,11 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import inf
 
 from scheduler_svc.core.block_pool import BlockPool
 from scheduler_svc.core.config import Limits
-from scheduler_svc.core.plan import Admission, Plan
+from scheduler_svc.core.plan import Admission, Plan, Result
 from scheduler_svc.core.preparations import Preparations
 from scheduler_svc.core.request import Preparation, Request, Sequence
 from scheduler_svc.core.step_cost import StepCost, Work
@@ -17,6 +18,8 @@ from steeple.common.blocks import BLOCK_SIZE, blocks_for
 
 # A plan takes no further request once it carries this many, or n choices of a long cached prompt would make it huge.
 MAX_TOKEN_IDS_PER_PLAN = 1 << 18
+# Room for what two plans in flight may yield. At most a block, so that a row takes one more at a time.
+TOKENS_AHEAD = 48
 
 
 @dataclass
@@ -29,6 +32,8 @@ class Totals:
     generated_tokens: int = 0
     num_preemptions: int = 0
     num_migrations: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Replica:
@@ -43,6 +48,7 @@ class Replica:
         self.sequences: list[Sequence] = []  # Oldest first.
         self.preparations = Preparations()
         self.in_flight: deque[Plan] = deque()
+        self.num_plans = 0
         self.releases: list[int] = []
         # Prompt tokens that it has yet to compute, in flight or not.
         self.backlog = 0
@@ -83,11 +89,11 @@ class Replica:
     def work(self, plan: Plan) -> Work:
         return plan.work()
 
-    def end_step(self, now: float, worker_seconds: float) -> Plan:
+    def end_step(self, now: float, result: Result) -> Plan:
         """Retires the oldest plan and books its time. A mixed step is split by what its decodes alone would take."""
         elapsed, plan = now - self.step_started, self.in_flight.popleft()
         self.last_result = now
-        self.totals.num_steps += 1
+        self.totals.num_steps += result.num_steps
         self.backlog -= sum(plan.counts[plan.num_decodes :])
         if plan.sequences:
             work, decode = self.work(plan), elapsed
@@ -95,8 +101,10 @@ class Replica:
                 decode = min(elapsed, self.cost.predict_decodes(work)) if work.decodes else 0.0
             self.clocks = Clocks(self.clocks.prefill + (elapsed - decode), self.clocks.decode + decode)
             # Fitting costs as much as planning does, and plain decode steps say little that is new.
-            if work.prefill_tokens or plan.step % 4 == 0:
-                self.cost.observe(work, worker_seconds)
+            worth_fitting = work.prefill_tokens or plan.step % 4 == 0
+            # Drafts make a step wider than its plan says.
+            if worth_fitting and result.num_steps and not result.drafted:
+                self.cost.observe(work, result.seconds / result.num_steps)
         return plan
 
     def can_serve(self, request: Request) -> bool:
@@ -179,7 +187,7 @@ class Replica:
         self.sequences.append(sequence)
         self.backlog += len(request.tokens) - start
         plan.num_token_ids += len(request.tokens)
-        plan.admissions.append(Admission(slot, request, request.tokens.tolist(), hit))
+        plan.admissions.append(Admission(slot, request, request.tokens.tolist(), hit, max_len))
         if self._prefix_caching:
             for key in request.block_hashes()[len(hit) :]:
                 self._promised.setdefault(key, sequence)
@@ -200,8 +208,34 @@ class Replica:
             plan.new_block_slots.append(sequence.slot)
             plan.new_blocks.append(sequence.blocks[-1])
 
+    def grow_ahead(self, plan: Plan) -> None:
+        """Gives the decodes room for several tokens, as far as that leaves a free block for every sequence."""
+        for sequence in plan.sequences:
+            if sequence.num_known + TOKENS_AHEAD > len(sequence.blocks) * BLOCK_SIZE:
+                if self.pool.num_free <= len(self.sequences):
+                    return
+                self.grow(plan, sequence, min(sequence.num_known + TOKENS_AHEAD, sequence.max_len - 1))
+
+    def confirm(self, sequence: Sequence, num_new: int, before: Clocks, now: float) -> None:
+        """Books the tokens that its request has just gained. `before` is the clocks as their plan began."""
+        request, mark = sequence.request, sequence.clocks
+        if mark is None:  # Any earlier token came before a preemption or a move.
+            request.timeline.add_token(now, 0.0, inf)
+        else:  # Others' prefills interrupted it, and decode steps that it was not in stalled it.
+            request.timeline.add_token(now, self.clocks.prefill - mark.prefill, before.decode - mark.decode)
+        sequence.clocks = self.clocks
+        self.totals.generated_tokens += num_new
+        # The last token is not in the cache yet, and its place may hold a rejected draft.
+        self.publish(sequence, len(request.tokens) - 1)
+
+    def count_drafts(self, request: Request, drafted: int, accepted: int) -> None:
+        request.timeline.num_draft_tokens += drafted
+        request.timeline.num_accepted_tokens += accepted
+        self.totals.draft_tokens += drafted
+        self.totals.accepted_tokens += accepted
+
     def publish(self, sequence: Sequence, num_written: int) -> None:
-        if not self._prefix_caching:
+        if not self._prefix_caching or num_written // BLOCK_SIZE <= sequence.num_published:
             return
         hashes = sequence.request.block_hashes()
         for index in range(sequence.num_published, num_written // BLOCK_SIZE):

@@ -111,7 +111,7 @@ class Preparation:
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    """Its counters run ahead of the worker: they include the plans in flight."""
+    """Its counters run ahead of the worker: they count one token for each row in flight, until a result says more."""
 
     request: Request
     worker: str
@@ -132,4 +132,4 @@ class Sequence:
     @property
     def is_spent(self) -> bool:
         """Its last token is already planned."""
-        return self.num_known == self.max_len
+        return self.num_known >= self.max_len

@@ -1,7 +1,7 @@
 """The core's front: requests and workers come and go, plans go out, results come back."""
 
 from collections.abc import Collection, Iterator
-from math import inf
+from heapq import nsmallest
 from typing import Protocol
 
 from scheduler_svc.core.config import Config, Limits
@@ -14,7 +14,6 @@ from scheduler_svc.core.routing import lanes_for, offers
 from scheduler_svc.core.suspects import blame
 from scheduler_svc.core.timeline import Clocks
 from scheduler_svc.core.waiting import Lane, WaitingQueue
-from steeple.common.blocks import BLOCK_SIZE
 
 
 class Policy(Protocol):
@@ -111,7 +110,7 @@ class Scheduler:
             return None
         if replica.is_idle and not self._worth_asking(replica):
             return None
-        plan = Plan(replica.totals.num_steps + len(replica.in_flight) + 1, now)
+        plan = Plan(replica.num_plans + 1, now)
         self._policies[replica].fill(plan, offers(replica, self.replicas.values(), self.waiting))
         for preparation in plan.preparations:
             self.waiting.remove(preparation.request, admitted=True)
@@ -126,7 +125,15 @@ class Scheduler:
             return None
         plan.releases, replica.releases = replica.releases, []
         replica.in_flight.append(plan)
+        replica.num_plans += 1
         return plan
+
+    def workers_to_hurry(self, num_new: int) -> list[Replica]:
+        """Those whose bursts should end now, so that new requests need not wait for them."""
+        if not self.waiting:
+            return []
+        bursting = [r for r in self.replicas.values() if r.in_flight and r.in_flight[-1].burst_seconds]
+        return nsmallest(num_new, (r for r in bursting if r.has_free_slot), key=lambda r: r.num_requests)
 
     def can_hand_over(self, replica: Replica) -> bool:
         """Whether a draining worker may go: it has no requests, or others can serve them."""
@@ -136,33 +143,36 @@ class Scheduler:
         """Applies the result of the worker's oldest plan."""
         if not replica.in_flight or result.step != replica.in_flight[0].step:
             raise ValueError(f"the result of step {result.step} is out of order")
-        if len(result.token_ids) != replica.in_flight[0].num_samples:
+        num_samples = replica.in_flight[0].num_samples
+        yields = result.yields or [1] * num_samples
+        if len(yields) != num_samples or sum(yields) != len(result.token_ids):
             raise ValueError(f"step {result.step} sampled the wrong number of tokens")
         self._declined.clear()
         before = replica.clocks
-        plan = replica.end_step(now, result.seconds)
+        plan = replica.end_step(now, result)
         replica.preparations.update(plan.step, result.compiling)
 
         outputs = []
-        position = -1
-        rows = zip(plan.sequences, plan.starts, plan.counts, plan.samples, strict=True)
-        for row, (sequence, start, count, samples) in enumerate(rows):
-            if samples:
-                position += 1
+        sampled = enumerate(yields)
+        places = range(0)
+        for row, sequence in enumerate(plan.sequences):
+            index, num_tokens = next(sampled) if plan.samples[row] else (-1, 0)
+            places = range(places.stop, places.stop + num_tokens)
             request = sequence.request
             if request.sequence is not sequence:
                 continue  # It ended or was preempted after this plan left.
             if row >= plan.num_decodes:
                 request.timeline.num_prefill_chunks += 1
-            if samples and position in result.errors:
-                end, error = result.errors[position]
-                outputs.append(self.finish(request, end, now, error))
+            if not plan.samples[row]:
+                replica.publish(sequence, plan.starts[row] + plan.counts[row])
                 continue
-            if (start + count) // BLOCK_SIZE > sequence.num_published:
-                replica.publish(sequence, start + count)
-            if samples:
-                self._add_token(replica, sequence, result.token_ids[position], before, now)
-                outputs.append(Output(request, result.token_ids[position], position))
+            if result.drafted:
+                replica.count_drafts(request, result.drafted[index], result.accepted[index])
+            # Its counters had reckoned with one token.
+            sequence.num_computed += num_tokens - 1
+            sequence.num_known += num_tokens - 1
+            if num_tokens:
+                outputs.append(self._add_tokens(replica, sequence, result, places, before, now))
         return outputs
 
     def expire(self, now: float) -> list[Output]:
@@ -193,20 +203,26 @@ class Scheduler:
             return False
         return idle in self.waiting.left_to.values() or lanes_for(idle, self.waiting) not in self._declined
 
-    def _add_token(self, replica: Replica, sequence: Sequence, token: int, before: Clocks, now: float) -> None:
-        """`before` is the worker's clocks as the step began."""
-        request, mark = sequence.request, sequence.clocks
-        request.tokens.append(token)
-        if mark is None:  # Any earlier token came before a preemption or a move.
-            request.timeline.add_token(now, 0.0, inf)
-        else:  # Others' prefills interrupted it, and decode steps that it was not in stalled it.
-            request.timeline.add_token(now, replica.clocks.prefill - mark.prefill, before.decode - mark.decode)
-        sequence.clocks = replica.clocks
-        replica.totals.generated_tokens += 1
-        if token in request.stop_token_ids:
+    def _add_tokens(
+        self, replica: Replica, sequence: Sequence, result: Result, places: range, before: Clocks, now: float
+    ) -> Output:
+        """Those at `places` in the result, up to the request's end. `before` is the worker's clocks as it began."""
+        request, failure, num_before = sequence.request, None, len(sequence.request.tokens)
+        for place in places:
+            if failure := result.errors.get(place):
+                break
+            request.tokens.append(result.token_ids[place])
+            if request.tokens[-1] in request.stop_token_ids or len(request.tokens) == sequence.max_len:
+                break
+        if new := request.tokens[num_before:]:
+            replica.confirm(sequence, len(new), before, now)
+        if failure:
+            self.finish(request, failure[0], now, failure[1])
+        elif new[-1] in request.stop_token_ids:
             self.finish(request, End.STOP, now)
         elif len(request.tokens) == sequence.max_len:
             self._reach_limit(replica, sequence, now)
+        return Output(request, new, places.start)
 
     def _reach_limit(self, replica: Replica, sequence: Sequence, now: float) -> None:
         request = sequence.request

@@ -26,9 +26,11 @@ class Timeline:
     num_prefill_chunks: int = 0
     num_preemptions: int = 0
     num_migrations: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
 
     def add_token(self, now: float, interrupted: float, stalled: float) -> None:
-        """Splits the gap since the last token, so that the parts never exceed it."""
+        """Or several that came together. Splits the gap since the last, so that the parts never exceed it."""
         if self.last_token is None:
             self.first_token = now
         else:

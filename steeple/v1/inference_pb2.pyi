@@ -216,7 +216,7 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Timings(_message.Message):
-    __slots__ = ("schema_version", "timestamp", "request_id", "worker", "finish_reason", "num_prompt_tokens", "num_generation_tokens", "max_tokens_param", "num_cached_tokens", "e2e_latency_seconds", "gateway_time_seconds", "queued_time_seconds", "prefill_time_seconds", "decode_time_seconds", "inference_time_seconds", "mean_time_per_output_token_seconds", "prefill_interrupt_seconds", "stalled_time_seconds", "decode_only_itl_seconds", "num_prefill_chunks", "num_preemptions", "num_migrations", "trace_id", "key", "attempt")
+    __slots__ = ("schema_version", "timestamp", "request_id", "worker", "finish_reason", "num_prompt_tokens", "num_generation_tokens", "max_tokens_param", "num_cached_tokens", "e2e_latency_seconds", "gateway_time_seconds", "queued_time_seconds", "prefill_time_seconds", "decode_time_seconds", "inference_time_seconds", "mean_time_per_output_token_seconds", "prefill_interrupt_seconds", "stalled_time_seconds", "decode_only_itl_seconds", "num_prefill_chunks", "num_preemptions", "num_migrations", "trace_id", "key", "attempt", "num_draft_tokens", "num_accepted_tokens")
     SCHEMA_VERSION_FIELD_NUMBER: _ClassVar[int]
     TIMESTAMP_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
@@ -242,6 +242,8 @@ class Timings(_message.Message):
     TRACE_ID_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    NUM_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NUM_ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     schema_version: int
     timestamp: str
     request_id: str
@@ -267,7 +269,9 @@ class Timings(_message.Message):
     trace_id: str
     key: str
     attempt: int
-    def __init__(self, schema_version: _Optional[int] = ..., timestamp: _Optional[str] = ..., request_id: _Optional[str] = ..., worker: _Optional[str] = ..., finish_reason: _Optional[str] = ..., num_prompt_tokens: _Optional[int] = ..., num_generation_tokens: _Optional[int] = ..., max_tokens_param: _Optional[int] = ..., num_cached_tokens: _Optional[int] = ..., e2e_latency_seconds: _Optional[float] = ..., gateway_time_seconds: _Optional[float] = ..., queued_time_seconds: _Optional[float] = ..., prefill_time_seconds: _Optional[float] = ..., decode_time_seconds: _Optional[float] = ..., inference_time_seconds: _Optional[float] = ..., mean_time_per_output_token_seconds: _Optional[float] = ..., prefill_interrupt_seconds: _Optional[float] = ..., stalled_time_seconds: _Optional[float] = ..., decode_only_itl_seconds: _Optional[float] = ..., num_prefill_chunks: _Optional[int] = ..., num_preemptions: _Optional[int] = ..., num_migrations: _Optional[int] = ..., trace_id: _Optional[str] = ..., key: _Optional[str] = ..., attempt: _Optional[int] = ...) -> None: ...
+    num_draft_tokens: int
+    num_accepted_tokens: int
+    def __init__(self, schema_version: _Optional[int] = ..., timestamp: _Optional[str] = ..., request_id: _Optional[str] = ..., worker: _Optional[str] = ..., finish_reason: _Optional[str] = ..., num_prompt_tokens: _Optional[int] = ..., num_generation_tokens: _Optional[int] = ..., max_tokens_param: _Optional[int] = ..., num_cached_tokens: _Optional[int] = ..., e2e_latency_seconds: _Optional[float] = ..., gateway_time_seconds: _Optional[float] = ..., queued_time_seconds: _Optional[float] = ..., prefill_time_seconds: _Optional[float] = ..., decode_time_seconds: _Optional[float] = ..., inference_time_seconds: _Optional[float] = ..., mean_time_per_output_token_seconds: _Optional[float] = ..., prefill_interrupt_seconds: _Optional[float] = ..., stalled_time_seconds: _Optional[float] = ..., decode_only_itl_seconds: _Optional[float] = ..., num_prefill_chunks: _Optional[int] = ..., num_preemptions: _Optional[int] = ..., num_migrations: _Optional[int] = ..., trace_id: _Optional[str] = ..., key: _Optional[str] = ..., attempt: _Optional[int] = ..., num_draft_tokens: _Optional[int] = ..., num_accepted_tokens: _Optional[int] = ...) -> None: ...
 
 class TokenizeRequest(_message.Message):
     __slots__ = ("text", "chat", "add_special_tokens")
@@ -320,7 +324,7 @@ class GetStatusResponse(_message.Message):
     def __init__(self, ready: bool = ..., model: _Optional[str] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., num_waiting: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., has_scheduler: bool = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "device", "draining", "num_running", "num_paused", "used_blocks", "total_blocks", "num_steps", "prompt_tokens", "cached_tokens", "generated_tokens", "num_preemptions", "num_migrations")
+    __slots__ = ("id", "device", "draining", "num_running", "num_paused", "used_blocks", "total_blocks", "num_steps", "prompt_tokens", "cached_tokens", "generated_tokens", "num_preemptions", "num_migrations", "draft_tokens", "accepted_tokens")
     ID_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
@@ -334,6 +338,8 @@ class WorkerStatus(_message.Message):
     GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     NUM_PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     NUM_MIGRATIONS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     id: str
     device: str
     draining: bool
@@ -347,4 +353,6 @@ class WorkerStatus(_message.Message):
     generated_tokens: int
     num_preemptions: int
     num_migrations: int
-    def __init__(self, id: _Optional[str] = ..., device: _Optional[str] = ..., draining: bool = ..., num_running: _Optional[int] = ..., num_paused: _Optional[int] = ..., used_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., num_steps: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., num_preemptions: _Optional[int] = ..., num_migrations: _Optional[int] = ...) -> None: ...
+    draft_tokens: int
+    accepted_tokens: int
+    def __init__(self, id: _Optional[str] = ..., device: _Optional[str] = ..., draining: bool = ..., num_running: _Optional[int] = ..., num_paused: _Optional[int] = ..., used_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., num_steps: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., num_preemptions: _Optional[int] = ..., num_migrations: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ...) -> None: ...

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ExecuteRequest(_message.Message):
-    __slots__ = ("step", "releases", "admissions", "slots", "starts", "counts", "samples", "num_decodes", "new_block_slots", "new_blocks", "preparations")
+    __slots__ = ("step", "releases", "admissions", "slots", "starts", "counts", "samples", "num_decodes", "new_block_slots", "new_blocks", "preparations", "burst_seconds", "hurry")
     STEP_FIELD_NUMBER: _ClassVar[int]
     RELEASES_FIELD_NUMBER: _ClassVar[int]
     ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,8 @@ class ExecuteRequest(_message.Message):
     NEW_BLOCK_SLOTS_FIELD_NUMBER: _ClassVar[int]
     NEW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     PREPARATIONS_FIELD_NUMBER: _ClassVar[int]
+    BURST_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    HURRY_FIELD_NUMBER: _ClassVar[int]
     step: int
     releases: _containers.RepeatedScalarFieldContainer[int]
     admissions: _containers.RepeatedCompositeFieldContainer[Admission]
@@ -30,7 +32,9 @@ class ExecuteRequest(_message.Message):
     new_block_slots: _containers.RepeatedScalarFieldContainer[int]
     new_blocks: _containers.RepeatedScalarFieldContainer[int]
     preparations: _containers.RepeatedCompositeFieldContainer[Preparation]
-    def __init__(self, step: _Optional[int] = ..., releases: _Optional[_Iterable[int]] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[bool]] = ..., num_decodes: _Optional[int] = ..., new_block_slots: _Optional[_Iterable[int]] = ..., new_blocks: _Optional[_Iterable[int]] = ..., preparations: _Optional[_Iterable[_Union[Preparation, _Mapping]]] = ...) -> None: ...
+    burst_seconds: float
+    hurry: bool
+    def __init__(self, step: _Optional[int] = ..., releases: _Optional[_Iterable[int]] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[bool]] = ..., num_decodes: _Optional[int] = ..., new_block_slots: _Optional[_Iterable[int]] = ..., new_blocks: _Optional[_Iterable[int]] = ..., preparations: _Optional[_Iterable[_Union[Preparation, _Mapping]]] = ..., burst_seconds: _Optional[float] = ..., hurry: bool = ...) -> None: ...
 
 class Preparation(_message.Message):
     __slots__ = ("slot", "sampling", "same_as_slot", "output_ids")
@@ -45,7 +49,7 @@ class Preparation(_message.Message):
     def __init__(self, slot: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., same_as_slot: _Optional[int] = ..., output_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Admission(_message.Message):
-    __slots__ = ("slot", "request_id", "token_ids", "prompt_len", "shared_blocks", "sampling", "same_as_slot", "trace_id", "seed", "skips_prompt_logprobs")
+    __slots__ = ("slot", "request_id", "token_ids", "prompt_len", "shared_blocks", "sampling", "same_as_slot", "trace_id", "seed", "skips_prompt_logprobs", "max_len")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +60,7 @@ class Admission(_message.Message):
     TRACE_ID_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     SKIPS_PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    MAX_LEN_FIELD_NUMBER: _ClassVar[int]
     slot: int
     request_id: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -66,7 +71,8 @@ class Admission(_message.Message):
     trace_id: str
     seed: int
     skips_prompt_logprobs: bool
-    def __init__(self, slot: _Optional[int] = ..., request_id: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., shared_blocks: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., same_as_slot: _Optional[int] = ..., trace_id: _Optional[str] = ..., seed: _Optional[int] = ..., skips_prompt_logprobs: bool = ...) -> None: ...
+    max_len: int
+    def __init__(self, slot: _Optional[int] = ..., request_id: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., shared_blocks: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., same_as_slot: _Optional[int] = ..., trace_id: _Optional[str] = ..., seed: _Optional[int] = ..., skips_prompt_logprobs: bool = ..., max_len: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids", "min_tokens", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "logprobs", "prompt_logprobs", "grammar")
@@ -108,7 +114,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., grammar: _Optional[str] = ...) -> None: ...
 
 class ExecuteResponse(_message.Message):
-    __slots__ = ("step", "token_ids", "details", "seconds", "draining", "compiling")
+    __slots__ = ("step", "token_ids", "details", "seconds", "draining", "compiling", "yields", "num_steps", "drafted", "accepted")
     class DetailsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -122,13 +128,21 @@ class ExecuteResponse(_message.Message):
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     COMPILING_FIELD_NUMBER: _ClassVar[int]
+    YIELDS_FIELD_NUMBER: _ClassVar[int]
+    NUM_STEPS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTED_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     step: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     details: _containers.MessageMap[int, TokenDetail]
     seconds: float
     draining: bool
     compiling: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, step: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Mapping[int, TokenDetail]] = ..., seconds: _Optional[float] = ..., draining: bool = ..., compiling: _Optional[_Iterable[int]] = ...) -> None: ...
+    yields: _containers.RepeatedScalarFieldContainer[int]
+    num_steps: int
+    drafted: _containers.RepeatedScalarFieldContainer[int]
+    accepted: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, step: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Mapping[int, TokenDetail]] = ..., seconds: _Optional[float] = ..., draining: bool = ..., compiling: _Optional[_Iterable[int]] = ..., yields: _Optional[_Iterable[int]] = ..., num_steps: _Optional[int] = ..., drafted: _Optional[_Iterable[int]] = ..., accepted: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TokenDetail(_message.Message):
     __slots__ = ("logprobs", "prompt_logprobs", "error", "invalid")

@@ -1,6 +1,7 @@
 """Generated traffic against both policies. The model-free worker itself asserts that no shared block is written."""
 
 from dataclasses import dataclass, replace
+from random import Random
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -100,9 +101,11 @@ def check_plan(plan, worker_limits, threshold):
         assert len(plan.counts) <= 1 and sum(plan.counts) <= worker_limits.max_num_batched_tokens
 
 
-def run_traffic(workers, config, arrivals, in_flight, deaths=None):
-    """`deaths` says, by step, which worker is replaced by an empty one."""
+def run_traffic(workers, config, arrivals, in_flight, deaths=None, rng=None):
+    """`deaths` says, by step, which worker is replaced by an empty one. `rng` decides bursts and drafts."""
     h = Harness(workers=0, step_seconds=lambda p: 0.01 + 0.001 * sum(p.counts), plans_in_flight=in_flight, **config)
+    if rng:
+        h.may_go_on, h.draft = lambda: rng.random() < 0.8, lambda: (rng.choice([0, 0, 1, 5, 16]), rng.choice([0, 1, 9]))
     fleet = [h.add_worker(worker) for worker in workers]
     for step in range(20_000):
         for name, arrival in enumerate(arrivals):
@@ -172,3 +175,23 @@ def test_unlike_workers_that_die_lose_nothing_and_never_all_stand_idle(data):
     # A fourth death could rightly fail a request.
     deaths = data.draw(st.dictionaries(st.integers(0, LAST_ARRIVAL), st.integers(0, 4), max_size=3))
     run_traffic(workers, data.draw(configs(False)), requests, data.draw(one_of(1, 2)), deaths)
+
+
+@pytest.mark.parametrize("spyre", [False, True], ids=["mixed", "interleaved"])
+def test_bursts_and_drafts_change_no_token_and_publish_no_rejected_one(spyre):
+    """Workers die with plans in flight, and those that take over may have no drafts."""
+    totals = []
+
+    @settings(REPEATABLE, max_examples=120)
+    @given(data=st.data())
+    def check(data):
+        worker, config, requests = data.draw(traffic(spyre))
+        workers = [replace(worker, speculates=not spyre), worker][: data.draw(st.integers(1, 2))]
+        config["burst_seconds"] = data.draw(one_of(0.04, 0.04, 0))
+        deaths = data.draw(st.dictionaries(st.integers(0, LAST_ARRIVAL), st.integers(0, 1), max_size=2))
+        h = run_traffic(workers, config, requests, data.draw(one_of(2, 2, 1)), deaths, Random(data.draw(st.integers())))
+        totals.extend((replica.totals, replica.num_plans) for replica in h.workers)
+
+    check()
+    assert any(total.num_steps > 2 * num_plans > 0 for total, num_plans in totals)
+    assert spyre or any(0 < total.accepted_tokens < total.draft_tokens for total, _ in totals)

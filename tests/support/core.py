@@ -8,7 +8,8 @@ from scheduler_svc.core.plan import Result
 from scheduler_svc.core.request import Request
 from scheduler_svc.core.scheduler import Scheduler
 from scheduler_svc.core.timeline import Timeline
-from tests.support.model_free import ModelFreeWorker
+from steeple.common.blocks import BLOCK_SIZE
+from tests.support.model_free import REJECTED, ModelFreeWorker
 
 
 def limits(spyre=False, **overrides):
@@ -23,6 +24,8 @@ class Harness:
         self.workers, self.requests = {}, {}
         self.streams, self.endings = defaultdict(list), Counter()
         self._joined = 0
+        # What the workers do: whether a burst takes another step, and each row's right and wrong drafts.
+        self.may_go_on, self.draft = lambda: False, lambda: (0, 0)
         for _ in range(workers):
             self.replica = self.add_worker(worker_limits or limits())
 
@@ -31,6 +34,7 @@ class Harness:
         replica = self.core.add_worker(f"w{self._joined}", worker_limits)
         self.workers[replica] = ModelFreeWorker(worker_limits)
         self.workers[replica].compile_steps = self.compile_steps
+        self.workers[replica].draft = lambda: self.draft()
         return replica
 
     def kill(self, replica):
@@ -56,7 +60,9 @@ class Harness:
         self.now = max(self.now, replica.step_started + seconds)
         worker = self.workers[replica]
         assert all(new.slot in worker.prepared for new in plan.admissions if new.request.grammar)
-        result = Result(plan.step, worker.run(plan), seconds, compiling=worker.compiling)
+        tokens = worker.run(plan, self.may_go_on)
+        counts = worker.yields, worker.num_steps, worker.drafted, worker.accepted
+        result = Result(plan.step, tokens, seconds, {}, worker.compiling, *counts)
         self.collect(self.core.complete(replica, result, self.now))
         return plan
 
@@ -74,9 +80,9 @@ class Harness:
         return steps
 
     def collect(self, outputs):
-        for request, token, _ in outputs:
+        for request, tokens, _ in outputs:
             assert not self.endings[request.id], "news of a request that has ended"
-            self.streams[request.id] += [] if token is None else [token]
+            self.streams[request.id] += tokens
             if request.end is not None:
                 self.endings[request.id] += 1
 
@@ -85,6 +91,10 @@ class Harness:
             held = Counter(block for sequence in replica.sequences for block in sequence.blocks)
             assert held == {block: count for block, count in enumerate(replica.pool.references) if count}
             assert replica.pool.num_used == len(held)
+            cache = self.workers[replica].cache
+            assert all(
+                len(cache[b]) == BLOCK_SIZE and REJECTED not in cache[b] for b in replica.pool._hash_of if b in cache
+            )
             unplanned = sum(s.num_known - s.num_computed for s in replica.sequences if not s.decoding)
             assert replica.backlog == unplanned + sum(plan.work().prefill_tokens for plan in replica.in_flight)
 

@@ -5,11 +5,10 @@ from array import array
 import torch
 
 from scheduler_svc.core.config import Config, Limits
-from scheduler_svc.core.plan import Result
 from scheduler_svc.core.request import Request
 from scheduler_svc.core.scheduler import Scheduler
 from scheduler_svc.core.timeline import Timeline
-from scheduler_svc.dispatcher import encode_plan
+from scheduler_svc.dispatcher import decode_result, encode_plan
 from scheduler_svc.session import Session, Ticket
 from steeple.results import fields_of
 from steeple.v1.worker_pb2 import Sampling
@@ -69,7 +68,7 @@ class Engine:
             self.core.plan(self.replica, 0)
             response = self.runner.run(encode_plan(self.replica.in_flight[0], dict.fromkeys(requests, TICKET)))
             assert not response.details
-            self.core.complete(self.replica, Result(response.step, response.token_ids), 0)
+            self.core.complete(self.replica, decode_result(response), 0)
             after_step()
         return requests
 

@@ -27,8 +27,9 @@ LIMITS = {"device": "cpu", "max_model_len": 512, "max_num_seqs": 4, "max_num_bat
 
 
 class ScriptedWorker(ModelFreeWorker):
-    def __init__(self, limits, options):
+    def __init__(self, limits, options, may_go_on):
         super().__init__(limits)
+        self.may_go_on = may_go_on
         self.options, self.device, self.last = options, ThreadPoolExecutor(1), None
 
     def choose(self, slot, checksum):
@@ -44,11 +45,28 @@ class ScriptedWorker(ModelFreeWorker):
         return super().choose(slot, checksum)
 
     def step(self, plan):
-        started = time.monotonic()
-        tokens = self.run(plan)
+        started, seconds = time.monotonic(), self.options.get("step_seconds", 0)
+
+        def end_step():
+            time.sleep(max(0, started + self.num_steps * seconds - time.monotonic()))
+
+        def may_go_on():
+            end_step()
+            return time.monotonic() + seconds <= started + plan.burst_seconds and self.may_go_on(plan.step)
+
+        tokens = self.run(plan, may_go_on if not self.options.get("queued") else lambda: False)
         if plan.slots:
-            time.sleep(max(0, started + self.options.get("step_seconds", 0) - time.monotonic()))
-        return ExecuteResponse(step=plan.step, token_ids=tokens, seconds=time.monotonic() - started)
+            end_step()
+        counts = {
+            "yields": self.yields,
+            "num_steps": self.num_steps,
+            "drafted": self.drafted,
+            "accepted": self.accepted,
+        }
+        return ExecuteResponse(step=plan.step, token_ids=tokens, seconds=time.monotonic() - started, **counts)
+
+    def draft(self):
+        return self.options.get("draft", (0, 0))
 
     def launch(self, plan):
         if not self.options.get("queued"):
@@ -72,7 +90,10 @@ def main(options):
         for key, value in options["settings"].items()
     }
     hello = AnnounceRequest(worker_id=f"fake-{os.getpid()}", model=model, limits=limits)
-    WorkerService(WorkerSettings(**settings), hello, lambda: ScriptedWorker(limits, options).launch).serve()
+    server = WorkerService(
+        WorkerSettings(**settings), hello, lambda: ScriptedWorker(limits, options, server.may_go_on).launch
+    )
+    server.serve()
 
 
 if __name__ == "__main__":

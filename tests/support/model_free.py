@@ -6,8 +6,10 @@ A token depends on what the cache holds for the whole context, so any wrong, sta
 from dataclasses import dataclass
 
 from steeple.common.blocks import BLOCK_SIZE
+from steeple.common.spyre_shapes import batch_tkv
 
 MODULUS = 1_000_003
+REJECTED = -1
 
 
 def _extend(checksum, token):
@@ -47,10 +49,14 @@ class ModelFreeWorker:
     def compiling(self):
         return [index for index, steps in self.prepared.items() if steps > 0]
 
+    def draft(self):
+        """How many right draft tokens a row has, and how many wrong ones after those."""
+        return 0, 0
+
     def choose(self, slot, checksum):
         return _token(checksum)
 
-    def run(self, plan):
+    def run(self, plan, may_go_on=lambda: False):
         """Takes a core Plan or an ExecuteRequest, and returns the sampled tokens."""
         for index in plan.releases:
             del (self.prepared if index in self.prepared else self.slots)[index]
@@ -67,9 +73,43 @@ class ModelFreeWorker:
             assert not any(block in slot.blocks for slot in self.slots.values()), "a block in use was handed out"
             self.slots[index].blocks.append(block)
             self.cache[block] = []
-        rows = zip(plan.slots, plan.starts, plan.counts, plan.samples, strict=True)
-        tokens = [self._run_row(self.slots[index], *row) for index, *row in rows]
-        return [token for token in tokens if token is not None]
+        slots, split = [self.slots[index] for index in plan.slots], plan.num_decodes
+        made = [[] for _ in slots[:split]]
+        self.num_steps, self.drafted, self.accepted = 0, [0] * split, [0] * split
+        while self.num_steps == 0 or (plan.burst_seconds and may_go_on() and any(map(self._room, slots))):
+            self.num_steps += 1
+            going = [(row, slot) for row, slot in enumerate(slots[:split]) if self._room(slot)]
+            if self.limits.max_batch_tkv:
+                assert len(going) * batch_tkv(len(slot.tokens) for _, slot in going) <= self.limits.max_batch_tkv
+            for row, slot in going:
+                made[row] += self._decode(row, slot, may_draft=split == len(slots))
+        for slot, *row in list(zip(slots, plan.starts, plan.counts, plan.samples, strict=True))[split:]:
+            if (token := self._run_row(slot, *row)) is not None:
+                made.append([token])
+        self.yields = list(map(len, made))
+        if not any(self.drafted):
+            self.drafted = self.accepted = []
+        return [token for tokens in made for token in tokens]
+
+    def _room(self, slot):
+        return min(slot.admission.max_len, len(slot.blocks) * BLOCK_SIZE + 1) - len(slot.tokens)
+
+    def _decode(self, row, slot, may_draft):
+        """Wrong drafts leave rubbish in the cache after the tokens that count, as they do in a real one."""
+        right, wrong = self.draft() if may_draft and self.limits.speculates else (0, 0)
+        right = min(right, self._room(slot) - 1)
+        wrong = min(wrong, self._room(slot) - 1 - right)
+        tokens = [self._run_row(slot, len(slot.tokens) - 1, 1, True) for _ in range(1 + right)]
+        for position in range(slot.computed, slot.computed + wrong):
+            self._own_block(slot, position)[position % BLOCK_SIZE :] = [REJECTED]
+        self.drafted[row] += right + wrong
+        self.accepted[row] += right
+        return tokens
+
+    def _own_block(self, slot, position):
+        block = slot.blocks[position // BLOCK_SIZE]
+        assert sum(block in other.blocks for other in self.slots.values()) == 1, "a shared block was written"
+        return self.cache[block]
 
     def _run_row(self, slot, start, count, samples):
         assert count > 0 and samples == (start + count == len(slot.tokens))
@@ -84,11 +124,12 @@ class ModelFreeWorker:
             if position // BLOCK_SIZE < slot.num_shared:
                 assert self.limits.fixed_shapes, "only Spyre recomputes shared blocks"
                 continue
-            block = slot.blocks[position // BLOCK_SIZE]
             if position == start or position % BLOCK_SIZE == 0:
-                assert sum(block in other.blocks for other in self.slots.values()) == 1, "a shared block was written"
-                assert len(self.cache[block]) == position % BLOCK_SIZE, "a written slot was written again"
-            self.cache[block].append(checksum)
+                cells = self._own_block(slot, position)
+                assert set(cells[position % BLOCK_SIZE :]) <= {REJECTED}, "a written slot was written again"
+                del cells[position % BLOCK_SIZE :]
+                assert len(cells) == position % BLOCK_SIZE
+            self.cache[slot.blocks[position // BLOCK_SIZE]].append(checksum)
         if samples:
             slot.tokens.append(self.choose(slot, checksum))
             return slot.tokens[-1]

@@ -49,7 +49,8 @@ class QueuingDevice(Protocol):
         """Copies on the host, which are done once everything queued so far is."""
 
 
-def open_device(settings: WorkerSettings, checkpoint: Checkpoint) -> Device:
+def open_device(settings: WorkerSettings, checkpoint: Checkpoint, draft: Checkpoint | None = None) -> Device:
+    """Its KV pool leaves room for the `draft` model, with as many blocks."""
     name = _best_device() if settings.device == "auto" else settings.device
     folder = name.partition("-")[0]
     if folder != "spyre" and (settings.max_batch_tkv or settings.tensor_parallel_size > 1):
@@ -60,7 +61,7 @@ def open_device(settings: WorkerSettings, checkpoint: Checkpoint) -> Device:
         raise StartupError(f"{flag} is for --device cuda, not {name}")
     if folder == "cuda" and settings.cpu_kernels != "auto":
         raise StartupError("--cpu-kernels is for --device cpu, not cuda")
-    device: Device = import_module(f"worker_svc.devices.{folder}").open_device(settings, checkpoint)
+    device: Device = import_module(f"worker_svc.devices.{folder}").open_device(settings, checkpoint, draft)
     return device
 
 

@@ -37,12 +37,8 @@ class Grammars:
         """Bars the tokens that a row's grammar forbids. Returns the errors, by row."""
         errors, barred = {}, {}
         for row, slot in enumerate(slots):
-            if slot.matcher is None and slot.reads_back and slot.sampling.grammar:  # It was not prepared.
-                slot.matcher = self._follow(slot.sampling, [])
-            if (matcher := slot.matcher) is None:
+            if (matcher := self._matcher(slot)) is None:
                 continue
-            matcher.consume_tokens(slot.tokens[slot.prompt_len + slot.num_matched :])
-            slot.num_matched = slot.num_generated
             allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)
             if matcher.is_error():
                 errors[row] = f"the grammar failed: {matcher.get_error().partition(chr(10))[0][:200]}"
@@ -53,6 +49,20 @@ class Grammars:
             rows, masks = upload(rows, logits.device), upload(masks, logits.device)
             logits[rows] = logits[rows].masked_fill_(masks, -torch.inf)
         return errors
+
+    def forced_tokens(self, slot: Slot) -> list[int]:
+        """Those that its grammar leaves no choice about, starting with the next."""
+        matcher = self._matcher(slot)
+        return [] if matcher is None else matcher.compute_ff_tokens()
+
+    def _matcher(self, slot: Slot) -> LLMatcher | None:
+        """Up to date with the slot's tokens."""
+        if slot.matcher is None and slot.reads_back and slot.sampling.grammar:  # It was not prepared.
+            slot.matcher = self._follow(slot.sampling, [])
+        if slot.matcher is not None:
+            slot.matcher.consume_tokens(slot.tokens[slot.prompt_len + slot.num_matched :])
+            slot.num_matched = slot.num_generated
+        return slot.matcher
 
     def _follow(self, sampling: Sampling, output_ids: list[int]) -> LLMatcher:
         matcher = self._compiled(sampling.grammar).deep_copy()

@@ -29,7 +29,7 @@ MAX_MICROBATCH_TOKENS = 256
 
 
 class CpuDevice:
-    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint) -> None:
+    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint, draft: Checkpoint | None = None) -> None:
         max_len = checkpoint.max_model_len(settings.max_model_len)
         self.precision = _precision(settings, checkpoint)
         cache_dtype = self.precision.cache_dtype
@@ -45,6 +45,8 @@ class CpuDevice:
 
         num_seqs = settings.max_num_seqs or MAX_NUM_SEQS
         block_bytes = shape.block_bytes(cache_dtype)
+        if draft:
+            block_bytes += Shape.from_checkpoint(draft, 0).block_bytes(_precision(settings, draft).cache_dtype)
         num_blocks = host_pool_size(settings, max_len, num_seqs, block_bytes, available_memory())
         ops.allocate_cache(num_blocks)
         log.info("kv_pool", blocks=num_blocks, megabytes=num_blocks * block_bytes >> 20, tuned_kernels=tuned)

@@ -9,10 +9,10 @@ from worker_svc.devices.cuda.card import Card
 from worker_svc.settings import WorkerSettings
 
 
-def open_device(settings: WorkerSettings, checkpoint: Checkpoint) -> Device:
+def open_device(settings: WorkerSettings, checkpoint: Checkpoint, draft: Checkpoint | None = None) -> Device:
     card = Card(settings.host_share)
     if not find_spec("triton"):
         raise StartupError("--device cuda needs Triton, which comes with torch's CUDA build for Linux")
     from worker_svc.devices.cuda.device import CudaDevice
 
-    return CudaDevice(settings, checkpoint, card)
+    return CudaDevice(settings, checkpoint, card, draft)

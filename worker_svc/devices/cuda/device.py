@@ -17,7 +17,7 @@ from worker_svc.decoder import Decoder, Shape
 from worker_svc.devices.cuda.card import Card
 from worker_svc.devices.cuda.fused_draw import fused_draw
 from worker_svc.devices.cuda.layout import Layout
-from worker_svc.devices.cuda.memory import does_not_fit, gibibytes, pool_size, room, weight_bytes
+from worker_svc.devices.cuda.memory import GRAPHS_BYTES, does_not_fit, gibibytes, pool_size, room, weight_bytes
 from worker_svc.devices.cuda.ops import CudaOps
 from worker_svc.devices.timing import time_steps
 from worker_svc.pending import Pending
@@ -35,7 +35,9 @@ MAX_MICROBATCH_TOKENS = 2048
 
 
 class CudaDevice:
-    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint, card: Card) -> None:
+    def __init__(
+        self, settings: WorkerSettings, checkpoint: Checkpoint, card: Card, draft: Checkpoint | None = None
+    ) -> None:
         self._settings, self._card = settings, card
         self.limits = WorkerLimits(
             device="cuda",
@@ -53,7 +55,7 @@ class CudaDevice:
             raise does_not_fit(f"the weights need {gibibytes(weights)}", settings, before)
         try:
             shape = self._load(checkpoint, dtype)
-            self._allocate_pool(shape.block_bytes(dtype))
+            self._allocate_pool(shape.block_bytes(dtype), draft)
             self._passes = self._prepare(self.ops.inputs.layouts)
         except torch.OutOfMemoryError:
             step = f"a step of {self.max_microbatch_tokens} tokens (--max-microbatch-tokens)"
@@ -83,7 +85,7 @@ class CudaDevice:
             self._decoder = Decoder(checkpoint.reader(dtype), self.ops)
         return shape
 
-    def _allocate_pool(self, block_bytes: int) -> None:
+    def _allocate_pool(self, block_bytes: int, draft: Checkpoint | None) -> None:
         """Measures beside the widest pass and the costliest draw. That graph is dropped: it holds a cache's address."""
         card, limits = self._card, self.limits
         self.ops.allocate_cache(1)
@@ -97,6 +99,11 @@ class CudaDevice:
         memory = card.memory()
         del trial, logits, slots
         card.release_unused()
+        if draft:
+            dtype = self.precision.cache_dtype
+            block_bytes += Shape.from_checkpoint(draft, 0).block_bytes(dtype)
+            # Its buffers and graphs get an allowance too.
+            memory = memory.after_taking(weight_bytes(draft, dtype) + 3 * GRAPHS_BYTES)
         limits.num_blocks = pool_size(self._settings, limits.max_model_len, limits.max_num_seqs, block_bytes, memory)
         self.ops.allocate_cache(limits.num_blocks)
         log.info("kv_pool", gpu=card.name, blocks=limits.num_blocks, megabytes=limits.num_blocks * block_bytes >> 20)

@@ -23,6 +23,9 @@ class Memory(NamedTuple):
     # What torch holds in this process.
     held: int
 
+    def after_taking(self, size: int) -> "Memory":
+        return Memory(self.total, self.free - size, self.held + size)
+
 
 def gibibytes(count: float) -> str:
     return f"{count / 2**30:.2f} GiB"

@@ -26,7 +26,7 @@ class SpyreDevice:
     # A step is never cut. One that is too wide is refused.
     max_microbatch_tokens = sys.maxsize
 
-    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint) -> None:
+    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint, draft: None = None) -> None:
         self.precision = _precision(settings, checkpoint)
         shapes = choose_shapes(settings, checkpoint)
         log.info("spyre_shapes", **asdict(shapes))

@@ -1,0 +1,86 @@
+"""What one pass computes for each request, and the pass itself."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steeple.common.blocks import PADDING_BLOCK
+from worker_svc.batch import Batch
+from worker_svc.devices import MAX_SCORED_TOKENS, Device
+from worker_svc.sampling.sampler import logprobs
+from worker_svc.slot import Slot
+
+
+class Row(NamedTuple):
+    slot: Slot
+    start: int
+    token_ids: list[int]
+    # How many of its last tokens get logits: 1 to sample, and 1 more for each of them that is a draft.
+    num_logits: int
+    scores_prompt: bool = False
+
+    @classmethod
+    def decode(cls, slot: Slot, drafts: Sequence[int] = ()) -> "Row":
+        return cls(slot, len(slot.tokens) - 1, [slot.tokens[-1], *drafts], 1 + len(drafts))
+
+    @classmethod
+    def chunk(cls, slot: Slot, start: int, count: int, samples: bool) -> "Row":
+        return cls(slot, start, slot.tokens[start : start + count], 1 if samples else 0, slot.wants_prompt_logprobs)
+
+    @property
+    def drafts(self) -> list[int]:
+        return self.token_ids[len(self.token_ids) + 1 - self.num_logits :]
+
+
+def forward(device: Device, rows: Sequence[Row]) -> Tensor:
+    """The rows' logits, one row after another. A prompt that is scored leaves its logprobs in its slot."""
+    batch, scored = _lay_out(rows)
+    width = device.max_microbatch_tokens
+    parts, done = [], 0
+    for micro in batch.micro_batches(min(width, MAX_SCORED_TOKENS) if any(scored) else width):
+        logits = device.forward(micro)
+        owners, done = scored[done : done + len(logits)], done + len(logits)
+        if any(owners):
+            _score_prompts(logits, owners)
+            logits = logits[[row for row, owner in enumerate(owners) if owner is None]]
+        parts.append(logits)
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _lay_out(rows: Sequence[Row]) -> tuple[Batch, list[Slot | None]]:
+    """The list names, for each row of logits, any prompt that it scores."""
+    token_ids: list[int] = []
+    wants_logits: list[bool] = []
+    scored: list[Slot | None] = []
+    query_start, per_row = [0], []
+    table = np.full((len(rows), max(len(row.slot.blocks) for row in rows)), PADDING_BLOCK)
+    for index, (slot, start, tokens, num_logits, scores_prompt) in enumerate(rows):
+        token_ids += tokens
+        # Each earlier position scores the prompt's next token.
+        wants_logits += [scores_prompt] * (len(tokens) - num_logits) + [True] * num_logits
+        if scores_prompt:
+            scored += [slot] * (len(tokens) - num_logits)
+        scored += [None] * num_logits
+        query_start.append(len(token_ids))
+        per_row.append((start + len(tokens), slot.prefill_len, slot.num_shared_blocks))
+        table[index, : len(slot.blocks)] = slot.blocks
+    lengths, prefill_lens, shared = np.array(per_row).T
+    batch = Batch(
+        np.array(token_ids), np.array(wants_logits), np.array(query_start), lengths, prefill_lens, shared, table
+    )
+    return batch, scored
+
+
+def _score_prompts(logits: Tensor, owners: list[Slot | None]) -> None:
+    row = 0
+    for slot, run in groupby(owners):
+        count = len(list(run))
+        if slot is not None:
+            following = slot.tokens[len(slot.prompt_logprobs) + 1 :][:count]
+            num_top = [slot.sampling.prompt_logprobs] * count
+            slot.prompt_logprobs += logprobs(logits[row : row + count], following, num_top)
+        row += count

@@ -1,0 +1,40 @@
+"""Opens a draft model beside the large one."""
+
+from dataclasses import replace
+
+from tokenizers import Tokenizer
+
+from steeple.common.settings import StartupError
+from steeple.v1.scheduler_pb2 import Model
+from worker_svc.checkpoint import Checkpoint, describe, open_checkpoint
+from worker_svc.devices import Device, open_device
+from worker_svc.settings import WorkerSettings
+from worker_svc.speculation.draft_model import DraftModel
+
+
+def open_draft_checkpoint(settings: WorkerSettings, name: str, model: Model) -> Checkpoint:
+    """Its weights are taken as they are stored."""
+    checkpoint = open_checkpoint(replace(settings, model=name, quantization=None))
+    ours, theirs = _tokens(model), _tokens(describe(checkpoint, name))
+    if ours != theirs:
+        differing = min(token_id for token_id, _ in ours.items() ^ theirs.items())
+        raise StartupError(
+            f"the draft model {name} has another tokenizer than {settings.model}: "
+            f"its token {differing} is {theirs.get(differing)!r}, not {ours.get(differing)!r}"
+        )
+    return checkpoint
+
+
+def load_draft_model(settings: WorkerSettings, checkpoint: Checkpoint, large: Device, model: Model) -> DraftModel:
+    limits = large.limits
+    max_len = min(limits.max_model_len, checkpoint.max_model_len(None))
+    own = replace(settings, device=limits.device, num_kv_blocks=limits.num_blocks, max_model_len=max_len)
+    return DraftModel(open_device(own, checkpoint), min(model.vocab_size, checkpoint.config.vocab_size))
+
+
+def _tokens(model: Model) -> dict[int, str]:
+    """By id. A GGUF file names the ids that pad its vocabulary, and those are left out."""
+    if not model.tokenizer_json:
+        return {}
+    vocabulary = Tokenizer.from_str(model.tokenizer_json).get_vocab()
+    return {token_id: token for token, token_id in vocabulary.items() if token != f"[PAD{token_id}]"}

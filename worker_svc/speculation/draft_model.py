@@ -1,0 +1,78 @@
+"""Drafts from a small model. Its cache has the large model's block numbers, so prefix hits and preemption cover it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from steeple.common.blocks import BLOCK_SIZE
+from worker_svc.devices import Device
+from worker_svc.rows import Row, forward
+from worker_svc.sampling.draw import draw
+from worker_svc.slot import Slot
+from worker_svc.speculation.guess import PassCost, updated
+
+FIRST_CHANCE = 0.7
+# While a request gets no drafts, its chance drifts back by this share a step, so that it is tried again.
+FORGETTING = 0.02
+
+
+@dataclass(slots=True)
+class _Progress:
+    # The leading tokens that the small model's cache holds.
+    num_computed: int
+    chance: float = FIRST_CHANCE
+
+
+class DraftModel:
+    def __init__(self, device: Device, vocab_size: int) -> None:
+        """Both models have the tokens below `vocab_size`. Either may pad its vocabulary beyond that."""
+        self.cost = PassCost.measured(device.warm_up())
+        self._device, self._vocab_size = device, vocab_size
+        self._progress: WeakKeyDictionary[Slot, _Progress] = WeakKeyDictionary()
+
+    def chances(self, slot: Slot, limit: int) -> list[float]:
+        return [self._of(slot).chance] * min(limit, self._device.limits.max_model_len - len(slot.tokens))
+
+    def write(self, slots: Sequence[Slot], depths: Sequence[int]) -> list[list[int]]:
+        """It draws with each request's own noise, so that the two models often agree at any temperature."""
+        drafts: list[list[int]] = [[] for _ in slots]
+        rows = {index: self._catch_up(slot, len(slot.tokens), 1) for index, slot in enumerate(slots) if depths[index]}
+        while rows:
+            own = [slots[index] for index in rows]
+            positions = [slots[index].num_generated + len(drafts[index]) for index in rows]
+            logits = forward(self._device, list(rows.values()))[:, : self._vocab_size]
+            tokens = draw(logits, [slot.sampling for slot in own], positions, [slot.seed for slot in own])
+            for (index, row), token in zip(list(rows.items()), tokens.tolist(), strict=True):
+                drafts[index].append(token)
+                rows[index] = Row(row.slot, row.start + len(row.token_ids), [token], 1)
+                if len(drafts[index]) == depths[index]:
+                    del rows[index]
+        return drafts
+
+    def follow(self, rows: Sequence[Row], drafted: bool) -> None:
+        """Takes a step that the large model has run, with this model's drafts if `drafted`."""
+        behind = []
+        for row in rows:
+            slot, progress = row.slot, self._of(row.slot)
+            if drafted and row.drafts:
+                # The tokens drawn end with the first that differs.
+                for guessed, drawn in zip(row.drafts, slot.tokens[row.start + 1 :], strict=False):
+                    progress.chance = updated(progress.chance, guessed == drawn)
+            else:
+                progress.chance += FORGETTING * (FIRST_CHANCE - progress.chance)
+            # A full block may be shared from now on, so the small model must have filled it too.
+            end = min(row.start + len(row.token_ids), len(slot.tokens) - 1, self._device.limits.max_model_len)
+            if end // BLOCK_SIZE > progress.num_computed // BLOCK_SIZE:
+                behind.append(self._catch_up(slot, end, 0))
+        if behind:
+            forward(self._device, behind)
+
+    def _catch_up(self, slot: Slot, end: int, num_logits: int) -> Row:
+        progress = self._of(slot)
+        start, progress.num_computed = min(progress.num_computed, end - 1), end
+        return Row(slot, start, [min(token, self._vocab_size - 1) for token in slot.tokens[start:end]], num_logits)
+
+    def _of(self, slot: Slot) -> _Progress:
+        if slot not in self._progress:
+            self._progress[slot] = _Progress(slot.num_shared_blocks * BLOCK_SIZE)
+        return self._progress[slot]

@@ -1,0 +1,63 @@
+"""Drafts from a request's own text: what followed the last time that it ended as it does now."""
+
+from bisect import bisect_right
+from itertools import cycle, islice
+
+from worker_svc.speculation.guess import Guess, updated
+
+# Matches are graded by their length in tokens. Each grade starts with this chance of predicting the next token.
+GRADES = {1: 0.15, 2: 0.3, 3: 0.45, 4: 0.55, 6: 0.65, 9: 0.8, 14: 0.9}
+_LENGTHS = list(GRADES)
+# A longer search would take more than some microseconds.
+WINDOW = 1 << 15
+# Beyond this many new tokens, such as a prompt, it does not test its guesses on each.
+MAX_REPLAYED = 32
+
+
+class Lookup:
+    """It learns from every token, whether or not its guess for that one was checked."""
+
+    def __init__(self) -> None:
+        self._text = ""  # A character for each token, since Python searches strings fast.
+        self._chances = list(GRADES.values())
+        # Where the earlier occurrence ends, and how long it is.
+        self._source = self._length = 0
+
+    def guess(self, tokens: list[int], limit: int) -> Guess:
+        """The last token may be a stand-in, which is negative. The guess is then for that one onwards."""
+        new = "".join(chr(token) for token in tokens[len(self._text) :] if token >= 0)
+        if len(new) > MAX_REPLAYED or not self._text:
+            self._text += new
+            self._search()
+        else:
+            for character in new:
+                self._add(character)
+        if not self._length:
+            return Guess()
+        # A match that reaches the end of the text is a loop, and goes round again.
+        following = islice(cycle(self._text[self._source : self._source + limit]), limit)
+        return Guess(list(map(ord, following)), [self._chances[_grade(self._length + i)] for i in range(limit)])
+
+    def _add(self, character: str) -> None:
+        self._text += character
+        if self._length:
+            grade, was_right = _grade(self._length), self._text[self._source] == character
+            self._chances[grade] = updated(self._chances[grade], was_right)
+            if was_right and self._length >= _LENGTHS[-1]:
+                self._source += 1
+                return
+        self._search()
+
+    def _search(self) -> None:
+        text, self._length = self._text, 0
+        end = len(text) - 1
+        for length in range(1, min(_LENGTHS[-1], end) + 1):
+            # A longer match cannot end later than a shorter one.
+            if (found := text.rfind(text[-length:], max(0, len(text) - WINDOW), end)) < 0:
+                return
+            self._length, self._source = length, found + length
+            end = self._source
+
+
+def _grade(length: int) -> int:
+    return bisect_right(_LENGTHS, length) - 1
