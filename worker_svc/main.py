@@ -39,6 +39,10 @@ def serve(settings: WorkerSettings) -> None:
         )
     # fms reads this as it is imported. With tensor parallelism, every rank keeps the whole embedding.
     os.environ.setdefault("DISTRIBUTED_STRATEGY_IGNORE_MODULES", "WordEmbedding,Embedding")
+    # Idle compute threads spin for about half a millisecond. OpenMP's own several would, whenever anything else takes
+    # a core, be spent by one thread waiting for another that is not running, after each of a step's many kernels.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "20000")
     # A model that is already cached gets no download bars.
     os.environ.setdefault("TQDM_DELAY", "2")
 

@@ -27,8 +27,9 @@ def multiply_add(builder: Any, a: Any, b: Any, total: Any) -> Any:
     return call(builder, f"llvm.fmuladd.v{total.type.count}f32", total.type, a, b, total)
 
 
-def prefetch(builder: Any, pointer: Any) -> None:
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), at(builder, pointer, I8), I32(0), I32(2), I32(1))
+def prefetch(builder: Any, pointer: Any, level: int) -> None:
+    """Into the first-level cache, or the second."""
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), at(builder, pointer, I8), I32(0), I32(4 - level), I32(1))
 
 
 def pinned(builder: Any, value: Any) -> Any:

@@ -16,7 +16,7 @@ from worker_svc.devices.cpu.packing import GROUP_WORDS, STEP_WORD, round_tile
 from worker_svc.devices.cpu.product import Floats
 
 # A lone tile reads each panel once, and is fastest when the prefetch runs this many bytes ahead within it.
-LONE_AHEAD = 2048
+LONE_AHEAD = 6144
 
 
 def usable_instructions() -> list[str]:

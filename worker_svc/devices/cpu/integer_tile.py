@@ -93,7 +93,7 @@ class _Tile:
             self._records = advanced(records, loop.index, 4 * self._rows * variant.record_words)
             upcoming = advanced(ahead, builder.mul(loop.index, pace), lines)
             for line in range(lines):
-                prefetch(builder, advanced(upcoming, pace, line))
+                prefetch(builder, advanced(upcoming, pace, line), level=1)
             for group in range(variant.groups):
                 self._add_group(group, totals)
         for row, side in self._cells:

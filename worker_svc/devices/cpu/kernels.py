@@ -89,25 +89,40 @@ def norm_heads(qkv: Floats, first: int, count: int, weight: Floats, eps: float) 
 
 
 @serial
+def _rotate(x: Floats, turn: Floats) -> None:
+    for i in range(len(turn) // 2):
+        a, b, cos, sin = x[2 * i], x[2 * i + 1], turn[2 * i], turn[2 * i + 1]
+        x[2 * i], x[2 * i + 1] = a * cos - b * sin, a * sin + b * cos
+
+
+@serial
+def _rotate_and_store_head(
+    qkv: Floats, heads: int, rotation: Floats, positions: Ints, places: Ints, keys: Any, values: Any, head: int
+) -> None:
+    """One KV head for all tokens, so that the lines of its transposed keys are filled while they are at hand."""
+    _, kv_heads, dim, _ = keys.shape
+    group, padded = heads // kv_heads, values.shape[3]
+    for token in range(len(qkv)):
+        turn = rotation[positions[token]]
+        for member in range(group):
+            _rotate(qkv[token, (head * group + member) * dim :], turn)
+        key, value = qkv[token, (heads + head) * dim :], qkv[token, (heads + kv_heads + head) * dim :]
+        _rotate(key, turn)
+        block, offset = divmod(places[token], BLOCK_SIZE)
+        page = block * kv_heads + head
+        for i in range(dim):
+            store(keys, (page * dim + i) * BLOCK_SIZE + offset, key[i])
+        for i in range(dim):
+            store(values, (page * BLOCK_SIZE + offset) * padded + i, value[i])
+
+
+@parallel
 def rotate_and_store(
     qkv: Floats, heads: int, rotation: Floats, positions: Ints, places: Ints, keys: Any, values: Any
 ) -> None:
     """Rotates Q in place. keys is [blocks, kv heads, head_dim, 64], and values [blocks, kv heads, 64, padded dim]."""
-    _, kv_heads, dim, _ = keys.shape
-    for token in range(len(qkv)):
-        turn = rotation[positions[token]]
-        for head in range(heads + kv_heads):
-            x = qkv[token, head * dim :]
-            for i in range(dim // 2):
-                a, b, cos, sin = x[2 * i], x[2 * i + 1], turn[2 * i], turn[2 * i + 1]
-                x[2 * i], x[2 * i + 1] = a * cos - b * sin, a * sin + b * cos
-        block, offset = divmod(places[token], BLOCK_SIZE)
-        for head in range(kv_heads):
-            key, value = qkv[token, (heads + head) * dim :], qkv[token, (heads + kv_heads + head) * dim :]
-            for i in range(dim):
-                store(keys[block, head, i], offset, key[i])
-            for i in range(dim):
-                store(values[block, head, offset], i, value[i])
+    for head in prange(keys.shape[1]):
+        _rotate_and_store_head(qkv, heads, rotation, positions, places, keys, values, np.int64(head))
 
 
 @serial

@@ -42,23 +42,23 @@ def _load_panel_row(builder: Any, pointer: Any, dtype: Any) -> list[Any]:
 
 
 @intrinsic
-def store(typing: Any, row: Any, column: Any, value: Any) -> Any:
-    """Writes a float32 into a row of panels, rounded to the row's type."""
+def store(typing: Any, panels: Any, element: Any, value: Any) -> Any:
+    """Writes a float32 into an array whose rows are whole panels, rounded to its type. Elements count from its start."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         array, index, number = arguments
-        if row.dtype == types.int16:
+        if panels.dtype == types.int16:
             number = builder.bitcast(builder.fptrunc(number, F16), I16)
-        elif row.dtype == types.uint16:
+        elif panels.dtype == types.uint16:
             bits = builder.bitcast(number, I32)
             half = builder.add(builder.and_(builder.lshr(bits, I32(16)), I32(1)), I32(0x7FFF))  # Ties go to even.
             number = builder.trunc(builder.lshr(builder.add(bits, half), I32(16)), I16)
             within = builder.urem(index, index.type(PANEL))
             word, top = builder.urem(within, index.type(LANES)), builder.udiv(within, index.type(LANES))
             index = builder.add(builder.sub(index, within), builder.add(builder.add(word, word), top))
-        builder.store(number, builder.gep(context.make_array(row)(context, builder, array).data, [index]))
+        builder.store(number, builder.gep(context.make_array(panels)(context, builder, array).data, [index]))
 
-    return types.void(row, types.int64, types.float32), emit
+    return types.void(panels, types.int64, types.float32), emit
 
 
 @intrinsic(prefer_literal=True)
@@ -87,7 +87,7 @@ def _tile(typing: Any, rows: Any, panels: Any, a: Any, b: Any, c: Any, depth: An
         with cgutils.for_range(builder, arguments[5]) as loop:
             for panel in range(panels.literal_value):
                 top = step(b_first, panel_stride, panel)
-                prefetch(builder, step(builder.gep(top, [ahead]), ahead_stride, loop.index))
+                prefetch(builder, step(builder.gep(top, [ahead]), ahead_stride, loop.index), level=2)
                 weights = _load_panel_row(builder, step(top, b_stride, loop.index), b[0].dtype)
                 for row in range(rows.literal_value):
                     value = splat(builder, builder.load(builder.gep(step(a_first, a_stride, row), [loop.index])), LANES)
