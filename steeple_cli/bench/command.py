@@ -6,7 +6,7 @@ import os
 import platform
 import re
 import secrets
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from statistics import median
@@ -19,7 +19,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from steeple.common.settings import flag
-from steeple_cli.bench.workloads import LATENCIES, STANDARD, Group, Workload
+from steeple_cli.bench.workloads import CHAT, LATENCIES, STANDARD, Group, Workload
 from steeple_cli.flags import build, parameters
 
 SCHEMA_VERSION = 1
@@ -33,6 +33,8 @@ FIGURES = {
     "itl_seconds": ("inter-token, ms", 1000),
     "longest_pause_seconds": ("longest pause, s", 1),
 }
+# Servers differ in the filters that they apply unless told otherwise.
+NO_FILTERS = {"top_k": 0, "top_p": 1, "min_p": 0}
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class BenchSettings:
         None, "Prompt ids stay below this. [default: 32000, or less if gRPC says so]", minimum=2
     )
     seed: int | None = flag(None, "Repeats the prompts, which a server may then have cached.", minimum=0)
+    temperature: float = flag(0.0, "0 is greedy. Otherwise each request has a seed, drawn from --seed.", minimum=0)
 
 
 @dataclass(frozen=True)
@@ -69,8 +72,9 @@ class Custom:
     "-w",
     "names",
     multiple=True,
-    type=click.Choice([*STANDARD, "custom"]),
-    help="May be repeated. [default: all but custom, or custom if any of its flags is given]",
+    type=click.Choice([*STANDARD, *CHAT, "custom"]),
+    help="May be repeated. edit, answer and chat send real text, and the others random token ids. "
+    "[default: solo to prefix, or custom if any of its flags is given]",
 )
 def bench(servers: tuple[str, ...], names: tuple[str, ...], **values: Any) -> None:
     """Measure SERVERS, each [NAME=]URL, where URL is http://HOST:PORT or grpc://HOST:PORT. [default: localhost:8000]"""
@@ -82,7 +86,10 @@ def bench(servers: tuple[str, ...], names: tuple[str, ...], **values: Any) -> No
     if customized and names and "custom" not in names:
         raise click.UsageError("lengths, concurrency and rate apply only to --workload custom")
     names = names or (("custom",) if customized else tuple(STANDARD))
-    workloads = [STANDARD.get(name) or custom.workload() for name in dict.fromkeys(names)]
+    workloads = [(STANDARD | CHAT).get(name) or custom.workload() for name in dict.fromkeys(names)]
+    if settings.temperature:
+        sampling = {"temperature": settings.temperature, **NO_FILTERS}
+        workloads = [replace(workload, sampling=sampling) for workload in workloads]
     urls = dict(_named(server) for server in servers or ["http://localhost:8000"])
     if len(urls) < len(servers):
         raise click.UsageError("two servers have the same name")
@@ -151,14 +158,25 @@ def _table(workloads: list[Workload], servers: list[str], runs: list[dict[str, A
     headers = "workload", "median (min-max)", *servers, *(f"{servers[0]} / {other}" for other in servers[1:])
     table = Table(*(Column(Text(header), overflow="fold") for header in headers), box=None, pad_edge=False)
     for workload in workloads:
-        for figure in workload.figures:
-            label, scale = FIGURES[figure]
-            own = [run for run in runs if run["workload"] == workload.name and run["figures"][figure] is not None]
-            samples = [[run["figures"][figure] * scale for run in own if run["server"] == name] for name in servers]
-            cells = [f"{_number(median(s))} ({_number(min(s))}-{_number(max(s))})" if s else "-" for s in samples]
-            ratios = [_number(median(samples[0]) / median(s)) if s and samples[0] else "-" for s in samples[1:]]
-            table.add_row(workload.name if figure == workload.figures[0] else "", label, *cells, *ratios)
+        own = [run for run in runs if run["workload"] == workload.name]
+        main, *others = workload.figures
+        table.add_row(workload.name, FIGURES[main][0], *_cells(main, servers, own))
+        # A chat workload's text is the same in every run, and a server that drafts from earlier requests' output can
+        # recite it from the second on. Small changes to the prompts would leave most of the replies as they were, so
+        # the first run gets a row of its own. For such a server only that row is true, and only after a restart.
+        if workload.messages and any(run["run"] for run in own):
+            table.add_row("", "  in the first run", *_cells(main, servers, [run for run in own if not run["run"]]))
+        for figure in others:
+            table.add_row("", FIGURES[figure][0], *_cells(figure, servers, own))
     return table
+
+
+def _cells(figure: str, servers: list[str], runs: list[dict[str, Any]]) -> list[str]:
+    """Each server's figure, and then the ratios."""
+    known, scale = [run for run in runs if run["figures"][figure] is not None], FIGURES[figure][1]
+    samples = [[run["figures"][figure] * scale for run in known if run["server"] == name] for name in servers]
+    cells = [f"{_number(median(s))} ({_number(min(s))}-{_number(max(s))})" if s else "-" for s in samples]
+    return cells + [_number(median(samples[0]) / median(s)) if s and samples[0] else "-" for s in samples[1:]]
 
 
 def _number(value: float) -> str:

@@ -4,12 +4,17 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
+from math import inf
 from random import Random
 from statistics import fmean, median
 from time import perf_counter
+from typing import Any
 
 from steeple_cli.bench.targets import BenchError, Target
 from steeple_cli.bench.workloads import Call, Workload, draw_calls
+
+# Chunks that follow each other this closely count as one group of tokens.
+TOGETHER_SECONDS = 0.002
 
 
 @dataclass(frozen=True)
@@ -18,30 +23,37 @@ class Trace:
 
     group: int
     sent: float
+    # When its chunks arrived. One that is known to hold several tokens is listed once for each.
     chunks: list[float]
     num_tokens: int
     prompt_len: int = 0
+    is_chat: bool = False
 
 
 async def run_workload(
     target: Target, workload: Workload, vocab_size: int, seed: str, on_request: Callable[[], object] = lambda: None
 ) -> list[Trace]:
-    prefix, calls = draw_calls(workload, vocab_size, Random(seed))
+    rng = Random(seed)
+    prefix, calls = draw_calls(workload, vocab_size, rng)
     # Untimed: it wakes the server, and fills its cache with the prefix.
-    await target.complete(prefix or calls[0].prompt[-1:], 1)
+    first = calls[0].prompt
+    await (target.chat("Hello.", 1) if isinstance(first, str) else target.complete(prefix or first[-1:], 1))
     gate, began = asyncio.Semaphore(workload.concurrency or len(calls)), perf_counter()
 
-    async def one(call: Call) -> Trace:
+    async def one(call: Call, sampling: dict[str, Any]) -> Trace:
         await asyncio.sleep(call.arrival)
         async with gate:
             sent = perf_counter()
-            times, count = await target.complete(call.prompt, call.output_len, **workload.sampling)
-        if count != call.output_len or not times:
-            raise BenchError(f"it generated {count} of {call.output_len} tokens; it must honour ignore_eos")
+            times, count = await _send(target, call, sampling)
         on_request()
-        return Trace(call.group, sent - began, [time - began for time in times], count, len(call.prompt))
+        is_chat = isinstance(call.prompt, str)
+        prompt_len = 0 if is_chat else len(call.prompt)
+        return Trace(call.group, sent - began, [time - began for time in times], count, prompt_len, is_chat)
 
-    tasks = [asyncio.create_task(one(call)) for call in calls]
+    tasks = []
+    for call in calls:
+        own_seed = {"seed": rng.getrandbits(31)} if workload.sampling.get("temperature") else {}
+        tasks.append(asyncio.create_task(one(call, {**own_seed, **workload.sampling})))
     try:
         return await asyncio.gather(*tasks)
     finally:
@@ -50,18 +62,55 @@ async def run_workload(
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
+async def _send(target: Target, call: Call, sampling: dict[str, Any]) -> tuple[list[float], int]:
+    if isinstance(call.prompt, str):
+        times, count = await target.chat(call.prompt, call.output_len, **sampling)
+        if not (times and count):
+            raise BenchError("its reply has no tokens, or no usage to count them by")
+    else:
+        times, count = await target.complete(call.prompt, call.output_len, **sampling)
+        if count != call.output_len or not times:
+            raise BenchError(f"it generated {count} of {call.output_len} tokens; it must honour ignore_eos")
+    return times, count
+
+
 def figures(traces: list[Trace]) -> dict[str, float | None]:
-    streams = [trace for trace in traces if trace.group == 0 and len(trace.chunks) > 1]
+    streams = [trace for trace in traces if trace.group == 0 and trace.chunks[-1] > trace.chunks[0]]
     newcomers = [trace for trace in traces if trace.group == traces[-1].group]
     gaps = [later - earlier for trace in streams for earlier, later in pairwise(trace.chunks)]
-    speeds = [(trace.num_tokens - 1) / (trace.chunks[-1] - trace.chunks[0]) for trace in streams]
+    latencies = [latency for trace in streams for latency in _token_latencies(trace)]
     seconds = max(trace.chunks[-1] for trace in traces)
     return {
         "seconds": seconds,
         "output_tokens_per_second": sum(trace.num_tokens for trace in traces) / seconds,
-        "prompt_tokens_per_second": sum(trace.prompt_len for trace in traces) / seconds,
-        "decode_tokens_per_second": median(speeds) if speeds else None,
+        "prompt_tokens_per_second": sum(trace.prompt_len for trace in traces) / seconds or None,
+        "decode_tokens_per_second": _decode_speed(streams) if streams else None,
         "ttft_seconds": fmean(trace.chunks[0] - trace.sent for trace in newcomers),
-        "itl_seconds": median(gaps) if gaps else None,
+        "itl_seconds": median(latencies) if latencies else None,
         "longest_pause_seconds": max(gaps, default=None),
     }
+
+
+def _decode_speed(streams: list[Trace]) -> float:
+    """Tokens after the first chunk, over the time after it."""
+    tokens = [trace.num_tokens - trace.chunks.count(trace.chunks[0]) for trace in streams]
+    seconds = [trace.chunks[-1] - trace.chunks[0] for trace in streams]
+    if streams[0].is_chat:  # Replies differ in length and in speed, and each token should count once.
+        return sum(tokens) / sum(seconds)
+    return median(count / time for count, time in zip(tokens, seconds, strict=True))
+
+
+def _token_latencies(trace: Trace) -> list[float]:
+    """One for each chunk after the first. Tokens that came together share the wait for them."""
+    first = trace.chunks[0]
+    later = [time for time in trace.chunks if time > first]
+    # Over HTTP, only the usage shows that chunks held several tokens.
+    tokens_per_chunk = max(1, (trace.num_tokens - trace.chunks.count(first)) / len(later))
+    latencies: list[float] = []
+    since, size = first, 0
+    for time, following in pairwise([*later, inf]):
+        size += 1
+        if following - time > TOGETHER_SECONDS:
+            latencies += [(time - since) / (size * tokens_per_chunk)] * size
+            since, size = time, 0
+    return latencies

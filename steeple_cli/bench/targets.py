@@ -1,14 +1,14 @@
 """The servers under test: any OpenAI-compatible URL, or a Steeple gateway over gRPC."""
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import asynccontextmanager
 from time import perf_counter
 from typing import Any, Protocol
 
 import aiohttp
 
-from steeple import AsyncClient, SteepleError, Tls
+from steeple import AsyncClient, Chunk, SteepleError, Tls
 
 # An HTTP server does not say how large its vocabulary is; hardly any is smaller than this.
 DEFAULT_VOCAB_SIZE = 32_000
@@ -26,32 +26,53 @@ class Target(Protocol):
     async def complete(self, prompt: list[int], output_len: int, **sampling: Any) -> tuple[list[float], int]:
         """When each chunk arrived, and how many tokens the server generated."""
 
+    async def chat(self, message: str, max_tokens: int, **sampling: Any) -> tuple[list[float], int]:
+        """The same for a reply to a user's message, which may end early. The count is 0 if the server gives none."""
+
 
 class GrpcTarget:
     def __init__(self, client: AsyncClient, model: str, vocab_size: int) -> None:
         self._client, self.model, self.vocab_size = client, model, vocab_size
 
     async def complete(self, prompt: list[int], output_len: int, **sampling: Any) -> tuple[list[float], int]:
-        times, count = [], 0
         options: dict[str, Any] = {"max_tokens": output_len, "temperature": 0, "ignore_eos": True} | sampling
-        async for chunk in self._client.stream(prompt, **options):
-            times += [perf_counter()] if chunk.token_ids else []
-            count += len(chunk.token_ids)
-        return times, count
+        return await _token_times(self._client.stream(prompt, **options))
+
+    async def chat(self, message: str, max_tokens: int, **sampling: Any) -> tuple[list[float], int]:
+        options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": 0} | sampling
+        return await _token_times(self._client.stream_chat([{"role": "user", "content": message}], **options))
+
+
+async def _token_times(chunks: AsyncIterable[Chunk]) -> tuple[list[float], int]:
+    times: list[float] = []
+    count = 0
+    async for chunk in chunks:
+        times += [perf_counter()] * len(chunk.token_ids)
+        count = chunk.usage.completion_tokens if chunk.usage else count
+    return times, count
 
 
 class HttpTarget:
     vocab_size = DEFAULT_VOCAB_SIZE
 
     def __init__(self, session: aiohttp.ClientSession, base: str, model: str) -> None:
-        self._session, self._url, self.model = session, f"{base}/completions", model
+        self._session, self._base, self.model = session, base, model
 
     async def complete(self, prompt: list[int], output_len: int, **sampling: Any) -> tuple[list[float], int]:
-        body = {"model": self.model, "prompt": prompt, "max_tokens": output_len, "temperature": 0, "ignore_eos": True}
-        body |= {"stream": True, "stream_options": {"include_usage": True}} | sampling
+        body = {"prompt": prompt, "max_tokens": output_len, "ignore_eos": True}
+        times, count = await self._stream("completions", body | sampling)
+        return times, len(times) if count is None else count
+
+    async def chat(self, message: str, max_tokens: int, **sampling: Any) -> tuple[list[float], int]:
+        body = {"messages": [{"role": "user", "content": message}], "max_tokens": max_tokens}
+        times, count = await self._stream("chat/completions", body | sampling)
+        return times, count or 0
+
+    async def _stream(self, route: str, options: dict[str, Any]) -> tuple[list[float], int | None]:
+        body = {"model": self.model, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
         times: list[float] = []
         count = None
-        async with self._session.post(self._url, json=body) as response:
+        async with self._session.post(f"{self._base}/{route}", json=body | options) as response:
             await _require_ok(response)
             async for line in response.content:
                 if not line.startswith(b"data:") or b"[DONE]" in line[:13]:
@@ -59,11 +80,21 @@ class HttpTarget:
                 now, event = perf_counter(), json.loads(line[5:])
                 if "error" in event:
                     raise BenchError(f"the stream failed: {str(event['error'])[:300]}")
-                # A closing chunk without text carries no token, unless it is all there is.
-                if any(c.get("text") or not (c.get("finish_reason") and times) for c in event.get("choices") or ()):
+                if any(_has_tokens(choice, is_first=not times) for choice in event.get("choices") or ()):
                     times.append(now)
                 count = (event.get("usage") or {}).get("completion_tokens", count)
-        return times, len(times) if count is None else count
+        return times, count
+
+
+def _has_tokens(choice: dict[str, Any], is_first: bool) -> bool:
+    if reason := choice.get("finish_reason"):
+        # A closing chunk without text carries no token, unless that is end-of-sequence or it is all there is.
+        if reason == "stop" or is_first:
+            return True
+    elif "delta" not in choice:
+        return True
+    # Some servers announce the role before they have a token.
+    return bool(choice.get("text")) or any(value for key, value in choice.get("delta", {}).items() if key != "role")
 
 
 async def _require_ok(response: aiohttp.ClientResponse) -> None:

@@ -1,7 +1,13 @@
-"""The workloads. Prompts are fresh random token ids, sampling is greedy by default, and end-of-sequence is ignored."""
+"""The workloads, all greedy by default.
 
+The standard ones have fresh random token ids for prompts, and ignore end-of-sequence. A model loops on those, which
+flatters drafts, so the chat ones have real text and end where the model does.
+"""
+
+import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from importlib.resources import files
 from random import Random
 from typing import Any
 
@@ -32,13 +38,16 @@ class Workload:
     prefix_len: int = 0
     # Options for every request, beyond a temperature of 0.
     sampling: Mapping[str, Any] = field(default_factory=dict)
+    # User messages to send in place of token ids. A group's output_len is then only a cap.
+    messages: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Call:
     group: int
     arrival: float
-    prompt: list[int]
+    # Token ids, or a user's message.
+    prompt: list[int] | str
     output_len: int
 
 
@@ -53,10 +62,22 @@ STANDARD = {
         Workload("prefix", (Group(8, 32, 32),), ("seconds", *LATENCIES), prefix_len=2048),
     )
 }
+# No time to first token, since a prefix cache has these prompts from the second run on.
+CHAT_FIGURES = ("decode_tokens_per_second", "itl_seconds", "longest_pause_seconds")
+
+
+def _chat_workload(name: str, requests: list[str], max_tokens: int) -> Workload:
+    return Workload(name, (Group(len(requests), 0, max_tokens),), CHAT_FIGURES, concurrency=1, messages=tuple(requests))
+
+
+_TEXTS = tomllib.loads(files(__package__).joinpath("chat_workloads.toml").read_text(encoding="utf-8"))
+CHAT = {name: _chat_workload(name, **texts) for name, texts in _TEXTS.items()}
 
 
 def draw_calls(workload: Workload, vocab_size: int, rng: Random) -> tuple[list[int], list[Call]]:
     """The shared prefix, and the calls."""
+    if workload.messages:
+        return [], [Call(0, 0.0, message, workload.groups[0].output_len) for message in workload.messages]
     # The lowest ids are where special tokens tend to be.
     vocabulary = range(min(256, vocab_size // 2), vocab_size)
     prefix, calls, clock = rng.choices(vocabulary, k=workload.prefix_len), [], 0.0

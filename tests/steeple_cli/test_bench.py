@@ -1,11 +1,12 @@
 import json
 import subprocess
+from itertools import pairwise
 from random import Random
 
 import pytest
 
 from steeple_cli.bench.load import Trace, figures
-from steeple_cli.bench.workloads import STANDARD, Group, Workload, draw_calls
+from steeple_cli.bench.workloads import CHAT, STANDARD, Group, Workload, draw_calls
 from tests.support.stack import STEEPLE, free_port
 
 
@@ -24,6 +25,40 @@ def test_pauses_are_the_streams_and_first_tokens_the_newcomers():
         "itl_seconds": 0.5,
         "longest_pause_seconds": 3,
     }
+
+
+@pytest.mark.parametrize(
+    "chunks",
+    [
+        [1, *[1.04] * 4, *[1.08] * 4, *[1.12] * 4],
+        [1, *(time - early for time in (1.04, 1.08, 1.12) for early in (3e-4, 2e-4, 1e-4, 0))],
+        [1, 1.04, 1.08, 1.12],
+        [*[1] * 5, *[1.04] * 4, *[1.08] * 4],
+    ],
+    ids=["counted", "a chunk each", "one chunk a group", "a group first"],
+)
+def test_tokens_that_come_in_groups_share_the_wait(chunks):
+    found = figures([Trace(0, 0, chunks, 13)])
+    assert (found["itl_seconds"], found["decode_tokens_per_second"]) == pytest.approx((0.01, 100))
+    assert found["longest_pause_seconds"] == pytest.approx(0.04, rel=0.01)
+
+
+def test_a_chat_workloads_speed_is_that_of_all_its_tokens():
+    replies = [([1, 2], 11), ([3, 7], 3), ([8, 9], 7), ([10, 10], 2)]
+    assert figures([Trace(0, 0, *reply, is_chat=True) for reply in replies])["decode_tokens_per_second"] == 18 / 6
+
+
+def test_chat_goes_one_at_a_time_and_a_seed_gives_every_server_the_same_replies(tiny_server, tmp_path):
+    servers = tiny_server.gateway.url, f"grpc://{tiny_server.gateway.address}"
+    result = bench(*servers, "-w", "chat", "--runs=2", "--temperature=0.7", "--seed=1", "--output", tmp_path / "out")
+    assert result.returncode == 0 and "in the first run" in result.stdout, result.stderr
+    saved = json.loads((tmp_path / "out").read_text())
+    assert saved["workloads"][0]["messages"] == list(CHAT["chat"].messages)
+    assert saved["workloads"][0]["sampling"]["temperature"] == 0.7
+    lengths = [[request["num_tokens"] for request in run["requests"]] for run in saved["runs"]]
+    assert lengths[0] == lengths[1] and lengths[2] == lengths[3] and len(lengths[0]) == 3 and max(lengths[0]) <= 80
+    for run in saved["runs"]:
+        assert all(earlier["chunks"][-1] <= later["sent"] for earlier, later in pairwise(run["requests"]))
 
 
 def test_the_calls_of_a_workload():
