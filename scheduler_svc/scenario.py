@@ -33,6 +33,8 @@ class Scenario:
     config: Config
     limits: Limits
     arrivals: list[Arrival]
+    # What a burst yields a row that has the room.
+    burst_tokens: int = 1
 
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_NUMBER)]
@@ -62,6 +64,7 @@ class _Settings(msgspec.Struct, forbid_unknown_fields=True):
     prefix_caching: bool = True
     interleave: bool = True
     long_prefill_token_threshold: Count = 0
+    burst_tokens: Positive = 1
 
 
 class _File(msgspec.Struct, forbid_unknown_fields=True):
@@ -93,6 +96,8 @@ def parse_scenario(data: bytes) -> Scenario:
 
     settings = file.config
     plenty = sum(blocks_for(arrival.prompt_len + arrival.max_tokens) for arrival in arrivals)
+    if settings.burst_tokens > 1:
+        plenty += len(arrivals)  # The core grants blocks ahead only while each request has one to spare.
     limits = Limits(
         settings.device,
         settings.max_model_len,
@@ -107,6 +112,7 @@ def parse_scenario(data: bytes) -> Scenario:
         interleave=settings.interleave,
         long_prefill_token_threshold=settings.long_prefill_token_threshold,
         plans_in_flight=1,
+        burst_seconds=1 if settings.burst_tokens > 1 else 0,  # A plan takes one tick of the simulated clock.
         max_waiting_requests=MAX_TOTAL_TOKENS,
         max_waiting_tokens=MAX_TOTAL_TOKENS,
     )
@@ -116,7 +122,7 @@ def parse_scenario(data: bytes) -> Scenario:
         raise ScenarioError("config: long_prefill_token_threshold is for the mixed policy only")
     if limits.max_batch_tkv and not limits.fixed_shapes:
         raise ScenarioError("config: max_batch_tkv is for Spyre only")
-    return Scenario(config, limits, arrivals)
+    return Scenario(config, limits, arrivals, settings.burst_tokens)
 
 
 def _read(data: bytes) -> _File:

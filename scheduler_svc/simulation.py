@@ -11,6 +11,7 @@ from scheduler_svc.core.request import Request
 from scheduler_svc.core.scheduler import Scheduler
 from scheduler_svc.core.timeline import Timeline
 from scheduler_svc.scenario import Arrival, Scenario, ScenarioError
+from steeple.common.blocks import BLOCK_SIZE
 from steeple.common.spyre_shapes import batch_tkv
 
 # Every output is this token, so that equal prompts have equal outputs. No prompt of its own contains it.
@@ -45,13 +46,15 @@ def simulate(scenario: Scenario) -> Iterator[dict[str, Any]]:
     while upcoming or core.waiting or replica.sequences:
         plan = core.plan(replica, step)
         step += 1
-        outputs = core.complete(replica, Result(plan.step, [OUTPUT_TOKEN] * plan.num_samples), step) if plan else []
+        result = _run(plan, scenario.burst_tokens) if plan else Result(step, [])
+        outputs = core.complete(replica, result, step) if plan else []
         plan = plan or Plan(step, step)
         arrive(step)
+        counts = [*result.yields[: plan.num_decodes], *plan.counts[plan.num_decodes :]]
         lengths = [start + 1 for start in plan.starts[: plan.num_decodes]]
         yield {
             "step": step,
-            "scheduled": {s.request.id: count for s, count in zip(plan.sequences, plan.counts, strict=True)},
+            "scheduled": {s.request.id: count for s, count in zip(plan.sequences, counts, strict=True)},
             "waiting": [ids[request.id] for request in core.waiting],
             "running": names(s.request for s in replica.sequences if not s.num_missed),
             "paused": names(s.request for s in replica.sequences if s.num_missed),
@@ -61,6 +64,17 @@ def simulate(scenario: Scenario) -> Iterator[dict[str, Any]]:
             "used_blocks": replica.pool.num_used,
             "cached_tokens": sum(s.request.timeline.num_cached_tokens for s in replica.sequences),
         }
+
+
+def _run(plan: Plan, burst_tokens: int) -> Result:
+    """The worker's part. In a burst, a row stops at its last token or when its blocks are full."""
+    yields = [1] * plan.num_samples
+    if plan.burst_seconds:
+        for row, sequence in enumerate(plan.sequences):
+            # The newest token needs no place in the cache yet.
+            room = min(sequence.max_len, len(sequence.blocks) * BLOCK_SIZE + 1) - len(sequence.request.tokens)
+            yields[row] = min(burst_tokens, room)
+    return Result(plan.step, [OUTPUT_TOKEN] * sum(yields), yields=yields, num_steps=max(yields, default=1))
 
 
 def _prompts(arrivals: list[Arrival]) -> "dict[str, array[int]]":

@@ -46,6 +46,23 @@ def test_idle_steps_count_and_a_prompt_may_share_anothers_output():
     assert (lines[5]["waiting"], lines[6]["cached_tokens"]) == (["b"], 64)
 
 
+@pytest.mark.parametrize("device", ["cpu", "spyre"])
+def test_a_burst_ends_at_the_last_token_or_where_the_blocks_do(device):
+    request = REQUEST | {"prompt_len": 10, "max_tokens": 100}
+    lines = steps({"device": device, "burst_tokens": 40}, [request])
+    assert [line["scheduled"]["a"] for line in lines] == [10, 40, 40, 19] and lines[-1]["finish"] == ["a"]
+    assert [line["tkv"] for line in lines[1:]] == ([11, 51, 91] if device == "spyre" else [None] * 3)
+    lines = steps({"device": device, "burst_tokens": 1000}, [request])
+    assert [line["scheduled"]["a"] for line in lines] == [10, 54, 45]
+    lines = steps({"device": device, "burst_tokens": 40, "usable_kv_blocks": 2}, [request])
+    assert [line["scheduled"]["a"] for line in lines] == [10, 40, 14, 40, 5]
+
+
+def test_there_is_no_burst_beside_a_prompt():
+    lines = steps({"burst_tokens": 4}, [REQUEST | {"max_tokens": 7}, REQUEST | {"id": "b", "arrival_step": 2}])
+    assert [line["scheduled"] for line in lines] == [{"a": 800}, {"a": 4}, {"a": 1, "b": 800}, {"a": 1, "b": 1}]
+
+
 def test_null_is_the_same_as_leaving_a_key_out():
     assert steps({"interleave": None}, [REQUEST | {"arrival_step": None, "shares": None}]) == steps({}, [REQUEST])
 
@@ -64,6 +81,7 @@ def test_a_file_saved_on_windows_reads_the_same():
         ([], "must be a JSON object"),
         ({"config": CONFIG}, "lacks requests"),
         ({"config": CONFIG | {"max_num_seqs": 0}, "requests": []}, "max_num_seqs must be from 1"),
+        ({"config": CONFIG | {"burst_tokens": 0}, "requests": []}, "burst_tokens must be from 1"),
         ({"config": CONFIG | {"interleve": True}, "requests": []}, "unknown key 'interleve'"),
         ({"config": CONFIG | {"device": "spyre", "max_num_batched_tokens": 100}, "requests": []}, "multiple of 64"),
         ({"config": CONFIG | {"device": "tpu"}, "requests": []}, "config.device must be cpu or spyre, not 'tpu'"),
