@@ -60,7 +60,7 @@ def _view(status: Status | SteepleError) -> Group:
         return Group(Text("not ready: the gateway cannot reach its scheduler"))
     state = "ready" if status.ready else "not ready"
     title = f"{status.model or 'no model yet'}: {state}, context {status.max_model_len}, {status.num_waiting} waiting"
-    headers = "device", "running", "paused", "KV blocks", "cached", "tokens"
+    headers = "device", "running", "paused", "KV blocks", "cached", "tokens", "accepted"
     table = Table(Column("worker", overflow="fold"), *headers, box=None, pad_edge=False)
     for worker in status.workers:
         cells = (
@@ -71,6 +71,7 @@ def _view(status: Status | SteepleError) -> Group:
             f"{worker.used_blocks}/{worker.total_blocks}",
             f"{worker.cached_tokens / max(worker.prompt_tokens, 1):.0%}",
             worker.generated_tokens,
+            f"{worker.accepted_tokens / worker.draft_tokens:.0%}" if worker.draft_tokens else "-",
         )
         table.add_row(*(Text(harmless(str(cell))) for cell in cells))
     return Group(Text(harmless(title)), table)

@@ -51,6 +51,8 @@ class Numbers(NamedTuple):
     upstream: float
     zoneless: float
     overcounted: float
+    draft_tokens: float = nan
+    accepted_tokens: float = nan
 
 
 class Record(NamedTuple):
@@ -92,6 +94,8 @@ class _Fields(_Kind, kw_only=True):
     num_prefill_chunks: Amount | None = None
     num_preemptions: Amount | None = None
     num_migrations: Amount | None = None
+    num_draft_tokens: Amount | None = None
+    num_accepted_tokens: Amount | None = None
     key: str | None = None
     attempt: Annotated[int, msgspec.Meta(ge=0)] = 0
 
@@ -149,6 +153,7 @@ def _record(fields: _Fields) -> Record:
         *(fields.num_prompt_tokens, fields.num_cached_tokens, generated),
         *(fields.num_prefill_chunks, fields.num_preemptions, fields.num_migrations),
         *(upstream, zoneless, overcounted),
+        *(fields.num_draft_tokens, fields.num_accepted_tokens),
     )
     known = Numbers._make([nan if number is None else number for number in numbers])
     return Record(fields.request_id, fields.worker, reason, known, fields.key, fields.attempt)

@@ -77,10 +77,14 @@ class Summary:
     workers: list[Worker]
     slowest: list[Request]
     notes: list[str]
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    acceptance_rate: float | None = None
 
 
 def summarise(log: Log, top: int) -> Summary:
     finished, slowest = log.column("finished"), np.argsort(-log.column("e2e"), stable=True)
+    drafted, accepted = log.total("draft_tokens"), log.total("accepted_tokens")
     return Summary(
         files=log.files,
         requests=len(log),
@@ -102,6 +106,9 @@ def summarise(log: Log, top: int) -> Summary:
         workers=_workers(log),
         slowest=[describe(log, index) for index in slowest[:top]],
         notes=_notes(log),
+        draft_tokens=drafted,
+        accepted_tokens=accepted,
+        acceptance_rate=accepted / drafted if drafted else None,
     )
 
 

@@ -22,12 +22,16 @@ def overview(summary: Summary) -> list[str]:
     more = f" and {len(summary.files) - MAX_FILES:,} more" if len(summary.files) > MAX_FILES else ""
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in summary.finish_reasons.items())
     cached = percent(summary.cached_tokens / max(summary.prompt_tokens, 1))
-    return [
+    lines = [
         f"{counted(summary.requests, 'request')} ({reasons}) in {files}{more}",
         f"Finished from {summary.first_finish} to {summary.last_finish}",
         f"{summary.prompt_tokens:,} prompt tokens ({cached} cached) and {summary.generated_tokens:,} generated "
         f"in {duration(summary.span_seconds)}",
     ]
+    if summary.acceptance_rate is not None:
+        accepted = f"{summary.accepted_tokens:,} accepted ({percent(summary.acceptance_rate)})"
+        lines.append(f"{counted(summary.draft_tokens, 'draft token')} checked and {accepted}")
+    return lines
 
 
 def phases(summary: Summary) -> Cells:

@@ -325,3 +325,11 @@ def test_of_the_records_with_one_key_the_highest_attempt_counts(write, order):
     both, once = data(write(*[given_up, resumed, namesake][::order])), data(write(*[resumed, namesake][::order]))
     assert both.pop("notes") == ["Left out 1 repeated record."] and once.pop("notes") == []
     assert both == once and both["requests"] == 2
+
+
+def test_drafts_are_summed_over_the_records_that_have_them(write):
+    drafts = [record(num_draft_tokens=drafted, num_accepted_tokens=right) for drafted, right in ((30, 9), (10, 1))]
+    log, line = write(*drafts, record()), "40 draft tokens checked and 10 accepted (25%)"
+    assert data(log).items() >= {"draft_tokens": 40, "accepted_tokens": 10, "acceptance_rate": 0.25}.items()
+    assert line in run(log).stdout and line in Page(log).text
+    assert data(SCHEMA_1)["acceptance_rate"] is None and "draft" not in run(SCHEMA_1).stdout
