@@ -10,17 +10,14 @@ from time import perf_counter
 import numba
 import numpy as np
 
-from benchmarks.common import new_stack, spread
+from benchmarks.common import SMALL_BATCH, new_stack, spread, start_llama_cpp
 from steeple_cli.bench.load import figures, run_workload
 from steeple_cli.bench.targets import open_target
-from steeple_cli.bench.workloads import STANDARD, Group, Workload
-from tests.support.stack import eventually, free_port, http_get
+from steeple_cli.bench.workloads import STANDARD, Workload
 from worker_svc.devices.cpu.memory import pages
-from worker_svc.resources import usable_cores
 
 RUNS = 3
-# The standard batch would take a model of billions of weights many minutes.
-WORKLOADS = STANDARD["solo"], STANDARD["prefill"], Workload("batch", (Group(8, 64, 32),), ("output_tokens_per_second",))
+WORKLOADS = STANDARD["solo"], STANDARD["prefill"], SMALL_BATCH
 
 
 @numba.njit(parallel=True)
@@ -46,12 +43,10 @@ async def measure(url: str, workload: Workload, seed: str) -> float:
 
 def compare(llama_server: str, file: Path) -> None:
     with new_stack() as stack:
-        started, port = perf_counter(), free_port()
-        urls = {"Steeple": stack.start(file).gateway.url, "llama.cpp": f"http://127.0.0.1:{port}"}
+        started = perf_counter()
+        urls = {"Steeple": stack.start(file, speculate=False).gateway.url}
         print(f"{file.name}: Steeple was ready in {perf_counter() - started:.1f} s")
-        options = ["-t", usable_cores(), "-np", 8, "-c", 8192, "--port", port]
-        stack.run("llama", [llama_server, "-m", file, *map(str, options)])
-        eventually(lambda: http_get(port, "/health")[0] == 200)
+        urls["llama.cpp"] = start_llama_cpp(stack, llama_server, file, "-np", 8, "-c", 8192)
         print(f"  limit: {read_bandwidth() / file.stat().st_size:.1f} tokens/s")
         for workload in WORKLOADS:
             speeds = defaultdict(list)

@@ -1,4 +1,4 @@
-"""A fleet of model-free workers through real gRPC: `fleet scaling`, `fleet failover` or `fleet soak [SECONDS]`."""
+"""A fleet of model-free workers through real gRPC: `fleet scaling`, `fleet busy`, `fleet failover` or `fleet soak [SECONDS]`."""
 
 import asyncio
 import random
@@ -36,6 +36,25 @@ def scaling() -> None:
             f"{workers} workers, {step_seconds * 1000:g} ms a step: {speed:.0f} tokens/s, {steps:.0f} steps/s, ", end=""
         )
         print(f"{cost * 1000:.2f} ms of the scheduler's core a step")
+
+
+def busy(workers: str = "32", step_seconds: str = "0.005") -> None:
+    """The share of their time that fast workers spend in steps, each under one stream after another."""
+    count, step = int(workers), float(step_seconds)
+    with new_stack(log_level="warning") as stack:
+        stack.start(workers=count, step_seconds=step, limits={"max_num_seqs": 1, "max_model_len": 2048})
+        services = {"scheduler": [stack.scheduler], "gateway": [stack.gateway], "workers": stack.workers}
+
+        def used() -> dict[str, float]:
+            times = {name: [psutil.Process(s.process.pid).cpu_times() for s in own] for name, own in services.items()}
+            return {name: sum(t.user + t.system for t in own) for name, own in times.items()}
+
+        before, started = used(), perf_counter()
+        _, steps, _ = asyncio.run(rates(stack, count, 2000))
+        cores = ", ".join(
+            f"{name} {(now - before[name]) / (perf_counter() - started):.2f}" for name, now in used().items()
+        )
+    print(f"{count} workers, {step * 1000:g} ms a step: {steps * step / count:.0%} busy; cores used: {cores}")
 
 
 async def failover() -> None:
@@ -96,6 +115,6 @@ async def soak(seconds: str = "600") -> None:
 
 
 if __name__ == "__main__":
-    result = {"scaling": scaling, "failover": failover, "soak": soak}[sys.argv[1]](*sys.argv[2:])
+    result = {"scaling": scaling, "busy": busy, "failover": failover, "soak": soak}[sys.argv[1]](*sys.argv[2:])
     if result is not None:
         asyncio.run(result)

@@ -69,7 +69,7 @@ def main() -> None:
     runner = Runner(load(SMOL, num_kv_blocks=65), Sampler(tiny_model()))
     reference = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     with new_stack() as stack:
-        grpc = f"grpc://{stack.start(SMOL).gateway.address}"
+        grpc = f"grpc://{stack.start(SMOL, speculate=False).gateway.address}"
         for size, rounds in ((1, ROUNDS), (16, 2)):
             times: dict[str, list[float]] = {"bare loop": [], "HTTP": [], "gRPC": []}
             for _ in range(rounds):
