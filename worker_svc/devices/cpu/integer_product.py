@@ -86,8 +86,8 @@ def integer_product(
         round_tile(x, zero, groups, records.reshape(-1))
     else:
         for index in prange(tiles):
-            row, end = tokens * np.int64(index) // tiles, tokens * (np.int64(index) + 1) // tiles
-            round_tile(x[row:end], zero, groups, records[row:end].reshape(-1))
+            own = slice(tokens * np.int64(index) // tiles, tokens * (np.int64(index) + 1) // tiles)
+            round_tile(x[own], zero, groups, records[own].reshape(-1))
 
     for thread in prange(threads):
         for panel in range(num_panels * np.int64(thread) // threads, num_panels * (np.int64(thread) + 1) // threads):

@@ -41,12 +41,13 @@ class FloatMatrix:
         self._dtype = dtype
         # Which output each place in a panel holds.
         order = torch.arange(PANEL).view(2, LANES).T.flatten() if dtype == torch.bfloat16 else torch.arange(PANEL)
-        parts, heights = [], []
+        heights = []
         for slab in slabs:
             padded = torch.nn.functional.pad(slab, (0, 0, 0, -len(slab) % PANEL)).unflatten(0, (-1, PANEL))
-            parts.append(padded[:, order].view(torch.uint8).numpy().view(STORAGE[dtype]).transpose(0, 2, 1))
+            part = arena.extend((len(padded), slab.shape[1], PANEL), STORAGE[dtype])
+            torch.from_numpy(part).view(dtype).copy_(padded[:, order].transpose(1, 2))
             heights.append(len(slab))
-        self._panels = arena.join(parts)  # [panels, inputs, PANEL]
+        self._panels = arena.finish(part)  # [panels, inputs, PANEL]
         self._columns, self._places = Columns(heights, PANEL), order.argsort().numpy()
 
     def rows(self, wanted: Ints) -> Floats:
@@ -64,18 +65,17 @@ class PackedMatrix:
     def __init__(self, kind: Format, slabs: Iterable[Quantized], arena: Arena, instructions: str) -> None:
         group_size, width = gcd(kind.group_size, BLOCK), 2 * INSTRUCTIONS[instructions].lanes
         variant = Variant(instructions, kind.bits, BLOCK // group_size, kind.has_offsets)
-        parts, factors, heights = [], [], []
+        factors, heights = [], []
         for slab in slabs:
             height, blocks = slab.shape[0], slab.shape[1] // BLOCK
             own_factors, *halves = half_scales(slab, group_size)
             tail = torch.cat([half.view(height, blocks, -1) for half in halves if half is not None], dim=2)
-            part = np.zeros((-(-height // width), blocks, variant.block_bytes // 4), np.uint32)
+            part = arena.extend((-(-height // width), blocks, variant.block_bytes // 4), np.uint32)
             quads = slab.values.contiguous().numpy().view(np.uint32)
             pack(quads, tail.numpy().view(np.uint16), np.array(planes(kind.bits)), width, part)
-            parts.append(part)
             factors.append(np.pad(own_factors.numpy(), (0, -height % width)))
             heights.append(height)
-        self._panels, self._factors = arena.join(parts), np.concatenate(factors).reshape(-1, width)
+        self._panels, self._factors = arena.finish(part), np.concatenate(factors).reshape(-1, width)
         self._columns = Columns(heights, width)
         self._variant, self._zero, self._tile = variant, kind.zero, tile_for(variant)
         self._order = None if kind.order is None else kind.order.numpy()

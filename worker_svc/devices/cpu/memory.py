@@ -10,7 +10,7 @@ import numpy as np
 
 from steeple.common.blocks import round_up
 
-ARENA_BYTES = 256 << 20
+ARENA_BYTES = 2 << 30
 ALIGNMENT = 64
 
 
@@ -32,12 +32,24 @@ class Arena:
     """Weights lie side by side, since most matrices are too small to get huge pages of their own."""
 
     def __init__(self) -> None:
-        self._free = np.empty(0, np.uint8)
+        self._memory = np.empty(0, np.uint8)
+        # The array that is being built.
+        self._start = self._end = 0
 
-    def join(self, parts: list[Any]) -> Any:
-        """Concatenates the arrays here."""
-        size = sum(part.nbytes for part in parts)
-        if size > len(self._free):
-            self._free = pages((max(size, ARENA_BYTES),), np.uint8)
-        memory, self._free = self._free[:size], self._free[round_up(size, ALIGNMENT) :]
-        return np.concatenate(parts, out=memory.view(parts[0].dtype).reshape(-1, *parts[0].shape[1:]))
+    def extend(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        """Zeroed room at the end of that array."""
+        size = prod(shape) * np.dtype(dtype).itemsize
+        if self._end + size > len(self._memory):
+            # It moves, and what it leaves behind is wasted. Only addresses are reserved, so moves can be rare.
+            built = self._memory[self._start : self._end]
+            self._memory = pages((max(ARENA_BYTES, 3 * (len(built) + size)),), np.uint8)
+            self._memory[: len(built)] = built
+            self._start, self._end = 0, len(built)
+        self._end += size
+        return self._memory[self._end - size : self._end].view(dtype).reshape(shape)
+
+    def finish(self, last: Any) -> Any:
+        """The whole array, shaped and typed like its last room."""
+        whole = self._memory[self._start : self._end].view(last.dtype).reshape(-1, *last.shape[1:])
+        self._start = self._end = round_up(self._end, ALIGNMENT)
+        return whole

@@ -59,7 +59,6 @@ class TunedOps:
                 parts.append(PackedMatrix(kind, slabs, self._arena, self._instructions))
             else:
                 parts.append(FloatMatrix(kind, slabs, self._arena))
-        return_free_memory()
         return Matrix(parts, None if bias is None else self.vector(bias))
 
     def vector(self, weight: Tensor) -> Floats:
@@ -67,6 +66,7 @@ class TunedOps:
 
     def allocate_cache(self, num_blocks: int) -> None:
         shape = self._shape
+        return_free_memory()
         blocks = shape.num_layers, num_blocks, shape.num_kv_heads
         # Both are the right-hand side of a product, so keys are stored transposed.
         self.keys = list(pages((*blocks, shape.head_dim, BLOCK_SIZE), self._cache_type))

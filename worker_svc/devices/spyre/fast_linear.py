@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from worker_svc.decoder import Shape
+from worker_svc.devices.cpu.memory import return_free_memory
 from worker_svc.devices.cpu.ops import Matrix, TunedOps
 
 
@@ -17,6 +18,7 @@ def pack_linears(model: Any, stored: torch.dtype) -> None:
         if isinstance(module, torch.nn.Linear):
             matrix = ops.matrix([module.weight.data.to(stored)], module.bias)
             module.register_parameter("weight", None)
+            return_free_memory()
             module.forward = partial(_linear, ops, matrix)  # type: ignore[method-assign]
 
 
