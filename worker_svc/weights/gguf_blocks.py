@@ -21,19 +21,25 @@ def _spread(field: Array, bits: int, run: int) -> Array:
 
     It works on 8 bytes at a time and moves whole runs, which is several times faster than numpy's way with short rows.
     """
-    words = np.ascontiguousarray(field).view(np.uint64)
+    words = field.copy().view(np.uint64)
     runs = np.empty((words.nbytes // run, 8 // bits), f"V{run}")
+    lowest = np.empty_like(words)
     for index in range(8 // bits):
-        runs[:, index] = ((words >> index * bits) & EACH_BYTE * (2**bits - 1)).view(runs.dtype)
+        np.bitwise_and(words, EACH_BYTE * (2**bits - 1), out=lowest)
+        runs[:, index] = lowest.view(runs.dtype)
+        words >>= bits
     return runs.view(np.uint8).ravel()
 
 
 def _bytes(field: Array) -> Array:
-    return np.ascontiguousarray(field).view(np.uint8).reshape(len(field), -1)
+    return field.copy().view(np.uint8).reshape(len(field), -1)
 
 
 def _join(low: Array, high: Array, low_bits: int) -> Array:
-    return low | high.ravel() * np.uint8(2**low_bits)
+    """Overwrites both, since new memory costs more than these passes do."""
+    high *= np.uint8(2**low_bits)
+    low |= high.ravel()
+    return low
 
 
 def _factor(blocks: Array, name: str) -> Array:
@@ -50,7 +56,9 @@ def _small_block(blocks: Array) -> Unpacked:
 
 
 def _q8_0(blocks: Array) -> Unpacked:
-    return _bytes(blocks["signed"]) ^ np.uint8(128), _factor(blocks, "scale"), None
+    values = _bytes(blocks["signed"])
+    values ^= np.uint8(128)
+    return values, _factor(blocks, "scale"), None
 
 
 def _q2_k(blocks: Array) -> Unpacked:

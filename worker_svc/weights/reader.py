@@ -20,7 +20,8 @@ from worker_svc.weights.stored import ALL, Stored
 
 log = structlog.get_logger()
 
-SLAB_ELEMENTS = 1 << 21
+# Few enough that unpacking one stays in the processor's cache.
+SLAB_ELEMENTS = 1 << 20
 SLAB_ROW_MULTIPLE = 64
 
 

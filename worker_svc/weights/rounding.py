@@ -14,9 +14,9 @@ BITS = {"int8": 8, "int4": 4}
 # The logits suffer most from rounding, so the head keeps more.
 HEAD_BITS = {"int8": 8, "int4": 6}
 # How many steps from zero a group's largest value is tried at, less 2 ** (bits - 1). Above 0 it is clipped.
-REACHES = (0.0, -1.0, -0.5, 0.5)
+REACHES = (0.0, -0.75, 0.5)
 # Groups that are rounded together, few enough to stay in the processor's cache.
-CHUNK_GROUPS = 4096
+CHUNK_GROUPS = 8192
 
 
 def choose_bits(scheme: str, shapes: dict[str, tuple[int, ...]], head: str) -> dict[str, int]:
@@ -35,9 +35,8 @@ def round_matrix(weight: Tensor, bits: int) -> Quantized:
     zero = 2 ** (bits - 1)
     for first in range(0, len(groups), CHUNK_GROUPS):
         chunk = slice(first, first + CHUNK_GROUPS)
-        # With a group in each column, every pass below runs along long rows.
-        steps, scales[chunk] = _round_columns(groups[chunk].T.contiguous().float(), zero)
-        values[chunk] = steps.add_(zero).to(torch.uint8).T
+        steps, scales[chunk] = _round_groups(groups[chunk].float(), zero)
+        values[chunk] = steps.add_(zero).int()  # torch goes from floats to bytes faster by way of int32.
     return Quantized(values.view(weight.shape), bits, zero, scales.view(len(weight), -1))
 
 
@@ -45,26 +44,26 @@ def _read(tensor: Stored, bits: int, rows: slice) -> Quantized:
     return round_matrix(as_floats(tensor.read(rows)), bits)
 
 
-def _round_columns(x: Tensor, half: int) -> tuple[Tensor, Tensor]:
-    """Steps from -half to half - 1, and the scales: of a few ways to round each column, that of least squared error."""
-    low, high = x.amin(0), x.amax(0)
+def _round_groups(x: Tensor, half: int) -> tuple[Tensor, Tensor]:
+    """Steps from -half to half - 1, and the scales: of a few ways to round each row, that of least squared error."""
+    low, high = x.amin(1), x.amax(1)
     # There is one more step below zero than above, so the value of largest size goes there, whatever its sign.
     peak = torch.where(high > -low, high, low)
     # Counted in whole units of this size, every sum below is exact in any order. So every processor rounds alike.
     units = 2**24 // (GROUP * half)
     unit = peak / -units
-    x = (x / torch.where(unit == 0, 1, unit)).round_()
+    x = (x / torch.where(unit == 0, 1, unit)[:, None]).round_()
+    steps, products = torch.empty(2, *x.shape)
 
-    def steps_at(reach: Tensor | float) -> Tensor:
-        return (x * ((half + reach) / units)).round_().clamp_(-half, half - 1)
+    def round_at(reach: Tensor | float) -> Tensor:
+        return torch.mul(x, (half + reach) / units, out=steps).round_().clamp_(-half, half - 1)
 
-    best_reach, best_scale, best_fit = torch.zeros(3, x.shape[1])
+    best_reach, best_scale, best_fit = torch.zeros(3, len(x))
     for reach in REACHES:
-        steps = steps_at(reach)
-        product, size = (x * steps).sum(0), steps.square_().sum(0).clamp_(min=1)
-        scale = product / size
-        fit = scale * product  # The squared error is the column's own sum of squares, less this.
+        product = torch.mul(x, round_at(reach), out=products).sum(1)
+        scale = product / steps.square_().sum(1).clamp_(min=1)
+        fit = scale * product  # The squared error is the row's own sum of squares, less this.
         better = fit > best_fit
         best_reach = torch.where(better, reach, best_reach)
         best_scale, best_fit = torch.where(better, scale, best_scale), torch.maximum(fit, best_fit)
-    return steps_at(best_reach), best_scale * unit
+    return round_at(best_reach[:, None]), best_scale * unit
