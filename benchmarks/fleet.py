@@ -1,4 +1,4 @@
-"""A fleet of model-free workers through real gRPC: `fleet scaling`, `fleet busy`, `fleet failover` or `fleet soak [SECONDS]`."""
+"""Model-free workers through real gRPC: `fleet scaling`, `fleet busy`, `fleet failover` or `fleet soak [SECONDS]`."""
 
 import asyncio
 import random

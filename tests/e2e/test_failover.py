@@ -55,9 +55,13 @@ CALLS = [(ids(20 + 3 * index), KINDS[index % 4] | {"max_tokens": 250}) for index
 
 @pytest.fixture(scope="module")
 def fleet(tiny, tmp_path_factory):
-    """Two real workers, and what they say undisturbed."""
+    """Two real workers, and what they say undisturbed. Only the second has drafts, and a model for them."""
     with Stack(tmp_path_factory.mktemp("fleet")) as stack:
-        stack.start(tiny, workers=2, threads=1, num_kv_blocks=400)
+        stack.add_worker(tiny, threads=1, num_kv_blocks=400, speculate=False)
+        stack.add_worker(tiny, threads=1, num_kv_blocks=400, draft_model=tiny)
+        stack.start(workers=0)
+        for service in stack.services:
+            service.wait_ready()
         with stack.client() as client:
             stack.undisturbed = Streams(client, CALLS).results()
         yield stack

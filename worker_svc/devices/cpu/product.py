@@ -43,7 +43,7 @@ def _load_panel_row(builder: Any, pointer: Any, dtype: Any) -> list[Any]:
 
 @intrinsic
 def store(typing: Any, panels: Any, element: Any, value: Any) -> Any:
-    """Writes a float32 into an array whose rows are whole panels, rounded to its type. Elements count from its start."""
+    """Rounds a float32 into an array whose rows are whole panels. Elements count from the array's start."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         array, index, number = arguments
