@@ -79,6 +79,10 @@ class Generation:
         self.error = self.error or error
         self._changed.set()
 
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._unread)
+
     def __aiter__(self) -> "Generation":
         return self
 

@@ -21,6 +21,7 @@ from steeple.common.waiting import first_of
 from steeple.v1.inference_pb2 import GenerateRequest, GenerateResponse
 
 T = TypeVar("T")
+BYTES_PER_WRITE = 16 << 10
 
 
 class ModelNotFoundError(errors.InvalidRequestError):
@@ -105,6 +106,7 @@ class GenerationResponse(Response):
         await response(scope, receive, send)
 
     async def _stream(self, reply: Reply, generation: Generation, send: Send) -> None:
+        events = bytearray()
         async for response in generation:
             # Headers wait for the first token, so that any failure before it has its own status.
             if not self._streaming:
@@ -117,10 +119,13 @@ class GenerationResponse(Response):
                 ]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
             if size := reply.echo_size(response):
-                event = await self._path.threads.run(size, _chunk_event, reply, response)
+                events += await self._path.threads.run(size, _chunk_event, reply, response)
             else:
-                event = _chunk_event(reply, response)
-            await send({"type": "http.response.body", "body": event, "more_body": True})
+                events += _chunk_event(reply, response)
+            # Tokens that came together leave in one write, which costs more than making their events.
+            if not generation.has_unread or len(events) >= BYTES_PER_WRITE:
+                await send({"type": "http.response.body", "body": bytes(events), "more_body": True})
+                events.clear()
         usage = reply.usage_chunk()
         await send({"type": "http.response.body", "body": (_event(usage) if usage else b"") + b"data: [DONE]\n\n"})
 
