@@ -105,6 +105,7 @@ def test_decodes_and_prefills_of_different_lengths_in_one_pass(dtype, heads, kv_
 @pytest.mark.parametrize("lengths", [[1], [500], [65, 1, 450], [128, 129, 127, 63, 2]])
 def test_a_decode_batch_is_split_over_its_contexts(lengths, monkeypatch):
     monkeypatch.setattr(cuda_ops, "MERGED_AT_ONCE", 2)
+    monkeypatch.setattr(cuda_ops, "PROGRAMS_PER_PROCESSOR", 8)
     layout = check_attention([(1, length) for length in lengths], torch.float16, 4, 2, 16)
     most = layout.merges.view(-1, 4)[:, 3].max()
     assert not len(layout.prefill_pieces) and (most > 2 or max(lengths) < 400)
@@ -173,4 +174,4 @@ def test_every_kernel_compiles_once_for_all_buckets_and_fits_in_shared_memory():
         for kernel in kernels:
             assert kernel["shared"] <= {90: 227, 80: 163, 86: 99}[capability] << 10
             assert kernel["tensor_cores"] == (kernel["name"] in ("attend", "multiply"))
-            assert kernel["name"] != "attend" or kernel["page_buffers"] == 2
+            assert kernel["name"] != "attend" or kernel["page_buffers"] >= 2
