@@ -158,18 +158,25 @@ def test_options_that_do_not_apply_are_refused(source, written):
             load(folder, **options)
 
 
-@pytest.mark.parametrize(("bits", "kind"), [(4, "Q4_0"), (8, "Q8_0")])
-def test_rounding_loses_less_than_llama_cpps(bits, kind):
+def weight_and_llama_cpps_rounding(kind):
     torch.manual_seed(0)
-    weight = torch.randn(70, 2048) * torch.rand(70, 1) * 0.1
+    weight = (torch.randn(140, 2048) * torch.rand(140, 1) * 0.1).bfloat16().float()
     weight[0, :32], weight[1, :32] = 0, weight[1, :32].abs()
-    kind = gguf.GGMLQuantizationType[kind]
-    theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
-    ours = round_matrix(weight, bits)
-    assert int(ours.values.max()) < 2**bits and ours.group_size == 32 and ours.offsets is None
+    return weight, torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
+
+
+def test_int8_gives_the_weights_of_q8_0():
+    weight, theirs = weight_and_llama_cpps_rounding(gguf.GGMLQuantizationType.Q8_0)
+    assert torch.equal(round_matrix(weight, 8).floats(), theirs)
+
+
+def test_int4_loses_less_than_q4_0():
+    weight, theirs = weight_and_llama_cpps_rounding(gguf.GGMLQuantizationType.Q4_0)
+    ours = round_matrix(weight, 4)
+    assert ours.values.max() < 16 and ours.group_size == 32 and ours.offsets is None
     assert (ours.floats() - weight).square().sum() < 0.95 * (theirs - weight).square().sum()
     # No sum depends on its order, which differs between processors.
-    backwards = round_matrix(weight.flip(1), bits)
+    backwards = round_matrix(weight.flip(1), 4)
     assert torch.equal(backwards.values.flip(1), ours.values) and torch.equal(backwards.scales.flip(1), ours.scales)
 
 

@@ -13,8 +13,8 @@ GROUP = 32
 BITS = {"int8": 8, "int4": 4}
 # The logits suffer most from rounding, so the head keeps more.
 HEAD_BITS = {"int8": 8, "int4": 6}
-# How many steps from zero a group's largest value is tried at, less 2 ** (bits - 1). Above 0 it is clipped.
-REACHES = (0.0, -0.75, 0.5)
+# By bits: how many steps from zero a group's largest value is tried at, less 2 ** (bits - 1). Above 0 it is clipped.
+REACHES = {4: (0.0, -0.75, 0.5), 6: (0.0, -1.0, -2.0)}
 # Groups that are rounded together, few enough to stay in the processor's cache.
 CHUNK_GROUPS = 8192
 
@@ -35,7 +35,8 @@ def round_matrix(weight: Tensor, bits: int) -> Quantized:
     zero = 2 ** (bits - 1)
     for first in range(0, len(groups), CHUNK_GROUPS):
         chunk = slice(first, first + CHUNK_GROUPS)
-        steps, scales[chunk] = _round_groups(groups[chunk].float(), zero)
+        x = groups[chunk].float()
+        steps, scales[chunk] = _round_as_q8_0(x) if bits == 8 else _round_by_search(x, zero, REACHES[bits])
         values[chunk] = steps.add_(zero).int()  # torch goes from floats to bytes faster by way of int32.
     return Quantized(values.view(weight.shape), bits, zero, scales.view(len(weight), -1))
 
@@ -44,7 +45,15 @@ def _read(tensor: Stored, bits: int, rows: slice) -> Quantized:
     return round_matrix(as_floats(tensor.read(rows)), bits)
 
 
-def _round_groups(x: Tensor, half: int) -> tuple[Tensor, Tensor]:
+def _round_as_q8_0(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The steps and scales of a Q8_0 file. At 8 bits, a search lowers the squared error but not the KL divergence."""
+    scales = x.abs().amax(1) / 127
+    steps = x * torch.where(scales == 0, 0, scales.reciprocal())[:, None]
+    # Halves go away from zero: twice the fraction truncates to 1 or -1 just for them and what lies beyond.
+    return steps.trunc().add_(steps.frac_().mul_(2).trunc_()), scales.half().float()
+
+
+def _round_by_search(x: Tensor, half: int, reaches: tuple[float, ...]) -> tuple[Tensor, Tensor]:
     """Steps from -half to half - 1, and the scales: of a few ways to round each row, that of least squared error."""
     low, high = x.amin(1), x.amax(1)
     # There is one more step below zero than above, so the value of largest size goes there, whatever its sign.
@@ -59,7 +68,7 @@ def _round_groups(x: Tensor, half: int) -> tuple[Tensor, Tensor]:
         return torch.mul(x, (half + reach) / units, out=steps).round_().clamp_(-half, half - 1)
 
     best_reach, best_scale, best_fit = torch.zeros(3, len(x))
-    for reach in REACHES:
+    for reach in reaches:
         product = torch.mul(x, round_at(reach), out=products).sum(1)
         scale = product / steps.square_().sum(1).clamp_(min=1)
         fit = scale * product  # The squared error is the row's own sum of squares, less this.
