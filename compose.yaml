@@ -45,6 +45,10 @@ x-worker-environment: &worker-environment
   STEEPLE_MODEL:
   STEEPLE_SERVED_MODEL_NAME:
   STEEPLE_DTYPE:
+  STEEPLE_QUANTIZATION:
+  STEEPLE_KV_CACHE_DTYPE:
+  STEEPLE_DRAFT_MODEL:
+  STEEPLE_SPECULATE:
   STEEPLE_MAX_MODEL_LEN:
   STEEPLE_MAX_NUM_SEQS:
   STEEPLE_MAX_NUM_BATCHED_TOKENS:
@@ -88,6 +92,7 @@ services:
     environment:
       <<: *environment
       STEEPLE_TARGET_ITL_MS:
+      STEEPLE_MAX_BURST_MS:
     volumes: ["logs:/logs"]
     healthcheck:
       <<: *healthcheck

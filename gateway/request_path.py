@@ -37,6 +37,8 @@ class RequestPath:
     def __init__(self, settings: GatewaySettings, link: SchedulerLink) -> None:
         self.link = link
         self.threads = Threads(link.changed.set)
+        # Their own, so that a finished answer never waits behind new requests.
+        self.reply_threads = Threads(link.changed.set)
         self.draining = False
         self.num_calls = 0
         self._settings = settings

@@ -75,10 +75,12 @@ class Vocabulary:
     def decode(self, token_ids: Sequence[int]) -> str:
         tokenizer, token_ids = self.require_tokenizer("detokenizing"), list(token_ids)
         self.check_ids(token_ids, "tokens")
-        size = sum(len(self.piece(token_id)) * count for token_id, count in Counter(token_ids).items())
-        if size > MAX_TEXT_BYTES:
+        if (size := self.text_bytes(token_ids)) > MAX_TEXT_BYTES:
             raise InvalidRequestError(f"the tokens spell {size} bytes; the limit is {MAX_TEXT_BYTES}")
         return str(tokenizer.decode_batch([token_ids], skip_special_tokens=False)[0])
+
+    def text_bytes(self, token_ids: Sequence[int]) -> int:
+        return sum(len(self.piece(token_id)) * count for token_id, count in Counter(token_ids).items())
 
     def check_ids(self, token_ids: Sequence[int], name: str) -> None:
         for extreme in (min(token_ids, default=0), max(token_ids, default=0)):

@@ -24,7 +24,7 @@ FINISH_REASONS = {
 }
 # An unstreamed reply is held until it is complete. Its values are its logprobs and its echoed tokens.
 MAX_WHOLE_VALUES = 1 << 20
-MAX_WHOLE_BYTES = 128 << 20
+MAX_WHOLE_BYTES, MAX_ECHOED_BYTES = 128 << 20, 16 << 20
 _TOO_MANY_VALUES = (
     f"an unstreamed reply may have {MAX_WHOLE_VALUES} logprobs and echoed tokens, counting every choice and "
     "alternative: stream it, or lower n, max_tokens or the number of logprobs"
@@ -68,6 +68,14 @@ class Reply(ABC):
         self._begun: set[int] = set()
 
     async def whole(self, threads: Threads) -> bytes:
+        firsts = [
+            index for index in range(0, len(self._generation.choices), self._per_prompt) if self._echoed_tokens(index)
+        ]
+        echoed = sum(self._vocabulary.text_bytes(self._generation.choices[index].order.prompt.ids) for index in firsts)
+        if echoed * self._per_prompt > MAX_ECHOED_BYTES:
+            raise InvalidRequestError(
+                f"an unstreamed reply may echo {MAX_ECHOED_BYTES} bytes in all: stream it, or lower n"
+            )
         # By choice. Serialized messages that are joined parse as one, whose lists are joined but whose text is not.
         messages = [bytearray() for _ in self._generation.choices]
         texts = [bytearray() for _ in messages]

@@ -96,7 +96,7 @@ class GenerationResponse(Response):
                 if body.stream:
                     await self._stream(reply, generation, send)
                     return
-                content = await reply.whole(path.threads)
+                content = await reply.whole(path.reply_threads)
                 response = Response(content, 200, {"X-Request-Id": generation.request_id}, "application/json")
         except errors.SteepleError as error:
             response = error_response(error)
@@ -119,7 +119,7 @@ class GenerationResponse(Response):
                 ]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
             if size := reply.echo_size(response):
-                events += await self._path.threads.run(size, _chunk_event, reply, response)
+                events += await self._path.reply_threads.run(size, _chunk_event, reply, response)
             else:
                 events += _chunk_event(reply, response)
             # Tokens that came together leave in one write, which costs more than making their events.

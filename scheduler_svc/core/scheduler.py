@@ -60,6 +60,8 @@ class Scheduler:
         for preparation in replica.preparations:
             preparation.request.preparation = None
             self.waiting.add(preparation.request)
+        if replica.draining and not replica.in_flight:
+            return []  # It was handed over, not lost.
         # Either plan may have been the fatal one, since a result can be lost with its worker. So may a grammar.
         running = {s.request for plan in replica.in_flight for s in plan.sequences if not s.request.end}
         culprit = blame(running | {preparation.request for preparation in replica.preparations.compiling})

@@ -124,6 +124,31 @@ def test_jobs_take_turns_and_small_ones_pass_large_ones(monkeypatch):
     assert events == [f"{event} {size}" for size in (0, 100_000, 500_000) for event in ("begin", "end")]
 
 
+def test_a_job_that_is_given_up_frees_its_room_and_a_large_one_is_not_passed_for_long(monkeypatch):
+    monkeypatch.setattr(turns, "MAX_WAITING_BYTES", 1_000_000)
+    clock, done = [0], []
+    monkeypatch.setattr(turns, "monotonic", lambda: clock[0])
+
+    async def crowd():
+        line, release = Turns("jobs"), asyncio.Event()
+
+        async def job(size):
+            await release.wait()
+            done.append(size)
+
+        tasks = []
+        for clock[0], size in [(0, 1), (0, 900_001), (0, 900_000), (11, 2)]:
+            tasks.append(asyncio.create_task(line.run(size, lambda size=size: job(size))))
+            await asyncio.sleep(0)
+            if size == 900_001:
+                tasks.pop().cancel()
+        release.set()
+        await asyncio.gather(*tasks)
+
+    asyncio.run(crowd())
+    assert done == [1, 900_000, 2]
+
+
 def test_a_gateway_whose_threads_are_stuck_is_not_ready(monkeypatch):
     monkeypatch.setattr(threads, "STALLED_SECONDS", 0.01)
 

@@ -10,6 +10,7 @@ from gateway.choice import Choice
 from gateway.generation import OUTPUT_TOKENS_PER_MESSAGE, Generation
 from gateway.openai_api.bodies import ChatBody, CompletionBody
 from gateway.openai_api.chat_reply import ChatReply
+from gateway.openai_api.completion_reply import CompletionReply
 from gateway.request_path import RequestPath
 from gateway.scheduler_link import SchedulerLink
 from gateway.settings import GatewaySettings
@@ -183,4 +184,12 @@ def test_an_unstreamed_reply_without_max_tokens_is_cut_off_at_its_limit(monkeypa
     add_logprobs(generation, 100)
     reply = ChatReply(ChatBody(messages=[]), [pb.GenerateRequest()], generation, VOCABULARY)
     with pytest.raises(InvalidRequestError, match=named):
+        asyncio.run(reply.whole(Threads(lambda: None)))
+
+
+def test_an_unstreamed_reply_counts_the_text_that_every_choice_echoes(monkeypatch):
+    monkeypatch.setattr("gateway.openai_api.replies.MAX_ECHOED_BYTES", 199)
+    body = CompletionBody(prompt="", echo=True)
+    reply = CompletionReply(body, [pb.GenerateRequest()], generation_of([65] * 100, n=2), VOCABULARY)
+    with pytest.raises(InvalidRequestError, match="may echo 199 bytes"):
         asyncio.run(reply.whole(Threads(lambda: None)))

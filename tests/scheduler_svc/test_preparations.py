@@ -53,6 +53,17 @@ def test_a_grammar_that_kills_workers_fails_its_request():
     assert request.end is End.FAILED
 
 
+def test_a_drain_blames_no_grammar():
+    h = Harness()
+    request = h.add("innocent", 5, 5, grammar="g")
+    for _ in range(4):
+        h.step()
+        h.replica.draining = True
+        h.kill(h.replica)
+        h.replica = h.add_worker(limits())
+    assert request.end is None and not request.strikes
+
+
 def test_many_choices_of_a_long_cached_prompt_are_admitted_over_several_plans():
     h = Harness(limits(max_model_len=20_000, max_num_seqs=128, max_num_batched_tokens=20_000, num_blocks=1000))
     h.add("first", [1] * 16_385, 1)

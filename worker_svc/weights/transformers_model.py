@@ -21,7 +21,8 @@ TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 def small_files(files: Files) -> list[str]:
     """All that the config, the tokenizer and the chat template can be in."""
     endings = ".json", ".jinja", "merges.txt", "tokenizer.model"
-    return [name for name in files if "/" not in name and name.endswith(endings)]
+    folders = "", "additional_chat_templates"
+    return [name for name in files if name.rpartition("/")[0] in folders and name.endswith(endings)]
 
 
 def parse_config(raw: dict[str, Any], path: Path) -> Any:
