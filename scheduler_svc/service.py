@@ -58,7 +58,7 @@ class SchedulerService(SchedulerServiceServicer):
                     self.dispatcher.end(session, ending)
                 self.dispatcher.dispatch()
                 if message.HasField("call"):
-                    self.dispatcher.hurry(len(message.call.prompts))
+                    self.dispatcher.hurry(sum(len(prompt.choices) for prompt in message.call.prompts))
 
         try:
             await first_of(send(), receive(), session.overflowed.wait())

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steeple.common.blocks import PADDING_BLOCK
+from steeple.common.blocks import PADDING_BLOCK, blocks_for
 from worker_svc.batch import Batch
 from worker_svc.devices import MAX_SCORED_TOKENS, Device
 from worker_svc.sampling.sampler import logprobs
@@ -57,7 +57,8 @@ def _lay_out(rows: Sequence[Row]) -> tuple[Batch, list[Slot | None]]:
     wants_logits: list[bool] = []
     scored: list[Slot | None] = []
     query_start, per_row = [0], []
-    table = np.full((len(rows), max(len(row.slot.blocks) for row in rows)), PADDING_BLOCK)
+    width = blocks_for(max(row.start + len(row.token_ids) for row in rows))
+    table = np.full((len(rows), width), PADDING_BLOCK)
     for index, (slot, start, tokens, num_logits, scores_prompt) in enumerate(rows):
         token_ids += tokens
         # Each earlier position scores the prompt's next token.
@@ -67,7 +68,7 @@ def _lay_out(rows: Sequence[Row]) -> tuple[Batch, list[Slot | None]]:
         scored += [None] * num_logits
         query_start.append(len(token_ids))
         per_row.append((start + len(tokens), slot.prefill_len, slot.num_shared_blocks))
-        table[index, : len(slot.blocks)] = slot.blocks
+        table[index, : len(slot.blocks)] = slot.blocks[:width]
     lengths, prefill_lens, shared = np.array(per_row).T
     batch = Batch(
         np.array(token_ids), np.array(wants_logits), np.array(query_start), lengths, prefill_lens, shared, table

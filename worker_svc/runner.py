@@ -62,7 +62,10 @@ class Runner:
         while rows := self._decodes(slots[:split], may_draft=not chunks) + chunks:
             self._step(rows, answer)
             num_steps, began, now = num_steps + 1, now, perf_counter()
-            if chunks or now + (now - began) > deadline or not self._may_go_on(plan.step):
+            # A request that has ended should hear of it, and give up its slot.
+            if chunks or any(row.slot.is_spent for row in rows):
+                break
+            if now + (now - began) > deadline or not self._may_go_on(plan.step):
                 break
             self._read_all_but_the_last_step()
         answer.close(num_steps, self._queued, self._table.compiling)
@@ -91,7 +94,7 @@ class Runner:
             self._wait()
             self._sample(logits, sampling, answer)
         if self._speculator:
-            self._speculator.follow(rows)
+            self._speculator.follow(rows, self._read_all_but_the_last_step)
 
     def _sample(self, logits: Tensor, rows: list[Row], answer: Answer) -> None:
         """Draws position by position, exactly as without drafts. A row goes on while its draft is what was drawn."""

@@ -112,7 +112,7 @@ class WorkerService(WorkerServiceServicer):
         async def receive() -> None:
             last_step = self._hurried_step = 0
             async for plan in plans:
-                if plan.hurry or len(plan.slots) > plan.num_decodes:  # A prompt is waiting.
+                if plan.hurry or plan.preparations or len(plan.slots) > plan.num_decodes:  # A prompt is waiting.
                     self._hurried_step = last_step
                 if not plan.hurry:
                     last_step = plan.step

@@ -72,6 +72,10 @@ class Slot:
         return len(self.tokens) - self.prompt_len
 
     @property
+    def is_spent(self) -> bool:
+        return self.has_ended or len(self.tokens) == self.max_len
+
+    @property
     def room(self) -> int:
         """How many more tokens it may gain. The last one needs no place in its blocks."""
         if self.has_ended:

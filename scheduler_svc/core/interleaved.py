@@ -96,8 +96,9 @@ class InterleavedPolicy:
             self._replica.grow(plan, sequence, sequence.num_known)
         plan.add_decodes(batch)
         self._after_chunk = False
-        # A burst between two chunks would only hold up the prompt.
-        if self._config.burst_seconds and self._may_run_ahead() and all(s.decoding for s in self._replica.sequences):
+        # A burst would only hold up a prompt between its chunks, or the news that a grammar is ready.
+        is_awaited = self._replica.preparations.compiling or not all(s.decoding for s in self._replica.sequences)
+        if self._config.burst_seconds and not is_awaited and self._may_run_ahead():
             plan.burst_seconds = self._config.burst_seconds
             self._replica.grow_ahead(plan)
 

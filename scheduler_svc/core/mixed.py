@@ -30,8 +30,9 @@ class MixedPolicy:
             # Half-finished prefills hold every block between them.
             self._preempt(replica.sequences[-1])
             self.fill(plan, iter(()))
-        elif plan.num_decodes == len(plan.sequences):
-            plan.burst_seconds = self._config.burst_seconds
+        elif 0 < plan.num_decodes == len(plan.sequences):
+            # Only a result can say that a grammar is ready.
+            plan.burst_seconds = 0 if replica.preparations.compiling else self._config.burst_seconds
             if plan.burst_seconds or replica.limits.speculates:
                 replica.grow_ahead(plan)
 

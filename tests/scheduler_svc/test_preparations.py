@@ -72,3 +72,16 @@ def test_many_choices_of_a_long_cached_prompt_are_admitted_over_several_plans():
         h.add(name, [1] * 16_385, 1)
     h.plan()
     assert len(h.replica.in_flight[0].admissions) == 16
+
+
+@pytest.mark.parametrize("spyre", [False, True])
+def test_no_burst_holds_up_the_news_that_a_grammar_is_ready(spyre):
+    h = Harness(limits(spyre), burst_seconds=0.04)
+    h.add("running", 5, 100)
+    h.step(), h.step()
+    h.plan()
+    assert h.finish_step(h.replica).burst_seconds
+    request = h.add("json", 5, 5, grammar="g")
+    while not request.num_generated:
+        h.plan()
+        assert not h.finish_step(h.replica).burst_seconds

@@ -104,7 +104,7 @@ class Oracle:
     def looks_promising(self, slots):
         return self.rng.random() < 0.3 or not slots or slots[0].num_generated == 1
 
-    def follow(self, rows):
+    def follow(self, rows, read_inputs):
         pass
 
 
@@ -162,7 +162,7 @@ def test_the_cuda_device_checks_drafts_within_its_graphs(tiny):
 def test_a_lookup_follows_the_longest_match_and_learns_how_far_to_trust_it():
     text = [1, 2, 3, 4, 5, 6, 9, 3, 7, 7, 2, 3]
     assert Lookup().guess(text, 3).tokens == [4, 5, 6]
-    assert Lookup().guess([5, 1, 2, 1, 2], 5).tokens == [1, 2, 1, 2, 1]
+    assert Lookup().guess([5, *[1, 2] * 9], 5).tokens == [1, 2, 1, 2, 1]
     assert not Lookup().guess([1, 2, 3, ~0], 5).tokens
     # A 0 is followed by something new every time, or by the same.
     for following, is_trusted in ((range(1, 40), False), ([1] * 39, True)):

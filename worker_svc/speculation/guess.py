@@ -34,7 +34,9 @@ class PassCost:
     def measured(cls, steps: Sequence[TimedStep]) -> "PassCost":
         """From the narrowest and the widest step of a warm-up."""
         narrow, wide = steps[0], steps[-1]
-        return cls(narrow.seconds, sqrt(max(0, wide.seconds**2 - narrow.seconds**2)) / wide.num_tokens)
+        # A hiccup in the narrow step must not make tokens look free.
+        computing = sqrt(max(wide.seconds**2 - narrow.seconds**2, wide.seconds**2 / 4))
+        return cls(narrow.seconds, computing / wide.num_tokens)
 
     def seconds(self, num_tokens: int) -> float:
         return hypot(self.reading_seconds, num_tokens * self.token_seconds)

@@ -12,6 +12,8 @@ _LENGTHS = list(GRADES)
 WINDOW = 1 << 15
 # Beyond this many new tokens, such as a prompt, it does not test its guesses on each.
 MAX_REPLAYED = 32
+# A guess ends once it is less likely than this to be right so far.
+MIN_WORTH = 0.1
 
 
 class Lookup:
@@ -32,11 +34,14 @@ class Lookup:
         else:
             for character in new:
                 self._add(character)
-        if not self._length:
-            return Guess()
+        chances: list[float] = []
+        worth = 1.0
+        while self._length and len(chances) < limit and worth >= MIN_WORTH:
+            chances.append(self._chances[_grade(self._length + len(chances))])
+            worth *= chances[-1]
         # A match that reaches the end of the text is a loop, and goes round again.
-        following = islice(cycle(self._text[self._source : self._source + limit]), limit)
-        return Guess(list(map(ord, following)), [self._chances[_grade(self._length + i)] for i in range(limit)])
+        following = islice(cycle(self._text[self._source : self._source + len(chances)]), len(chances))
+        return Guess(list(map(ord, following)), chances)
 
     def _add(self, character: str) -> None:
         self._text += character

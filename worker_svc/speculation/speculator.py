@@ -1,6 +1,6 @@
 """Chooses each row's draft: from its grammar, its own text or a draft model, and as long as pays, down to none."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from weakref import WeakKeyDictionary
 
 from worker_svc.devices import MAX_SCORED_TOKENS, Device, QueuingDevice
@@ -50,9 +50,10 @@ class Speculator:
             return self._model.write(slots, with_model.depths)
         return [guess.tokens[:depth] for guess, depth in zip(guesses, free.depths, strict=True)]
 
-    def follow(self, rows: Sequence[Row]) -> None:
-        """Takes each step once it has sampled."""
+    def follow(self, rows: Sequence[Row], read_inputs: Callable[[], None]) -> None:
+        """Takes each step once it is launched. `read_inputs` replaces any stand-ins among its input tokens."""
         if self._model:
+            read_inputs()
             self._model.follow(rows, self._model_drafted)
         self._model_drafted = False
 
