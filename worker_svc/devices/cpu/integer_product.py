@@ -62,9 +62,34 @@ def _call_tile(typing: Any, address: Any, arguments: Any) -> Any:
     return types.void(types.int64, types.UniTuple(types.int64, len(TILE_TYPE.args))), emit
 
 
+@intrinsic
+def _count_up(typing: Any, counter: Any) -> Any:
+    """Adds 1 to an array's first integer, atomically, and returns what it was."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        first = context.make_array(counter)(context, builder, values[0]).data
+        return builder.atomic_rmw("add", first, ir.IntType(64)(1), "monotonic")
+
+    return types.int64(counter), emit
+
+
 @kernel()
 def _address(array: Any, row: int) -> int:
     return int(np.int64(array.ctypes.data) + row * array.strides[0])
+
+
+@kernel()
+def _multiply_panel(
+    function: int, records: NDArray[np.int32], tiles: int, panels: Any, factors: Floats, panel: int, out: Floats
+) -> None:
+    tokens, weights, panel_bytes = len(records), _address(panels, panel), panels.strides[0]
+    for index in range(tiles):
+        row, end = tokens * index // tiles, tokens * (index + 1) // tiles
+        target = _address(out, row) + panel * factors.strides[0]
+        operands = (_address(records, row), weights, _address(factors, panel), target, out.shape[1], panels.shape[1])
+        # Each tile fetches its share of the next panel, so that memory is busy as long as the arithmetic is.
+        ahead = weights + (LONE_AHEAD if tiles == 1 else panel_bytes + panel_bytes * index // tiles)
+        _call_tile(function, (end - row, *operands, ahead, -(-CACHE_LINE // tiles)))
 
 
 @kernel(parallel=True)
@@ -80,7 +105,7 @@ def integer_product(
     """`factors` is [panels, columns], and `out` is [tokens, panels x columns]."""
     function, tile_rows, groups = tile
     tokens, num_panels, blocks = len(x), len(panels), panels.shape[1]
-    tiles, panel_bytes = -(-tokens // tile_rows), panels.strides[0]
+    tiles = -(-tokens // tile_rows)
     records = np.empty((tokens, blocks * (STEP_WORD + 1 + GROUP_WORDS * groups)), np.int32)
     if tiles == 1:  # Not worth waking the threads for.
         round_tile(x, zero, groups, records.reshape(-1))
@@ -89,13 +114,15 @@ def integer_product(
             own = slice(tokens * np.int64(index) // tiles, tokens * (np.int64(index) + 1) // tiles)
             round_tile(x[own], zero, groups, records[own].reshape(-1))
 
+    # How many panels of each thread's share are taken, a cache line apart.
+    taken = np.zeros((threads, CACHE_LINE // 8), np.int64)
     for thread in prange(threads):
-        for panel in range(num_panels * np.int64(thread) // threads, num_panels * (np.int64(thread) + 1) // threads):
-            weights, own_factors = _address(panels, panel), _address(factors, panel)
-            for part in range(tiles):
-                row, end = tokens * part // tiles, tokens * (part + 1) // tiles
-                target = _address(out, row) + panel * factors.strides[0]
-                # Each tile fetches its share of the next panel, so that memory is busy as long as the arithmetic is.
-                ahead = weights + (LONE_AHEAD if tiles == 1 else panel_bytes + panel_bytes * part // tiles)
-                operands = (_address(records, row), weights, own_factors, target, out.shape[1], blocks)
-                _call_tile(function, (end - row, *operands, ahead, -(-CACHE_LINE // tiles)))
+        # A thread that is done helps the others, since cores that share a host are seldom equally fast.
+        for turn in range(threads):
+            owner = (np.int64(thread) + turn) % threads
+            first, last = num_panels * owner // threads, num_panels * (owner + 1) // threads
+            while True:
+                panel = first + _count_up(taken[owner])
+                if panel >= last:
+                    break
+                _multiply_panel(function, records, tiles, panels, factors, panel, out)

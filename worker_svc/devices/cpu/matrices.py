@@ -14,7 +14,7 @@ from worker_svc.devices.cpu import kernels
 from worker_svc.devices.cpu.integer_product import integer_product, tile_for
 from worker_svc.devices.cpu.integer_tile import INSTRUCTIONS, Variant
 from worker_svc.devices.cpu.memory import Arena
-from worker_svc.devices.cpu.packing import BLOCK, pack, planes, unpack_values
+from worker_svc.devices.cpu.packing import BLOCK, pack, pack_floats, planes, unpack_values
 from worker_svc.devices.cpu.product import BFLOAT16, FLOAT16, LANES, PANEL, Floats
 from worker_svc.devices.segments import Format, half_scales
 from worker_svc.weights.matrix import Quantized
@@ -39,16 +39,16 @@ class Columns:
 class FloatMatrix:
     def __init__(self, dtype: torch.dtype, slabs: Iterable[Tensor], arena: Arena) -> None:
         self._dtype = dtype
-        # Which output each place in a panel holds.
-        order = torch.arange(PANEL).view(2, LANES).T.flatten() if dtype == torch.bfloat16 else torch.arange(PANEL)
+        # Where in a panel each of its outputs lies. Two bfloat16 that are a vector apart share a word.
+        outputs = np.arange(PANEL)
+        self._places = outputs % LANES * 2 + outputs // LANES if dtype == torch.bfloat16 else outputs
         heights = []
         for slab in slabs:
-            padded = torch.nn.functional.pad(slab, (0, 0, 0, -len(slab) % PANEL)).unflatten(0, (-1, PANEL))
-            part = arena.extend((len(padded), slab.shape[1], PANEL), STORAGE[dtype])
-            torch.from_numpy(part).view(dtype).copy_(padded[:, order].transpose(1, 2))
+            part = arena.extend((-(-len(slab) // PANEL), slab.shape[1], PANEL), STORAGE[dtype])
+            pack_floats(slab.contiguous().view(torch.uint8).numpy().view(STORAGE[dtype]), self._places, part)
             heights.append(len(slab))
         self._panels = arena.finish(part)  # [panels, inputs, PANEL]
-        self._columns, self._places = Columns(heights, PANEL), order.argsort().numpy()
+        self._columns = Columns(heights, PANEL)
 
     def rows(self, wanted: Ints) -> Floats:
         panel, column = np.divmod(self._columns.of(wanted), PANEL)

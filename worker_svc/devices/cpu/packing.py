@@ -63,6 +63,20 @@ def pack(
                     tail[index * columns + column] = halves[top + column, block, index]
 
 
+@kernel(parallel=True)
+def pack_floats(rows: Any, places: Any, out: Any) -> None:
+    """From [outputs, inputs] to [panels, inputs, columns], in strips that stay in the first-level cache."""
+    num_panels, inputs, columns = out.shape
+    for panel in prange(num_panels):
+        own = rows[panel * columns : (panel + 1) * columns]
+        for start in range(0, inputs, 4 * BLOCK):
+            strip = out[panel, start : start + 4 * BLOCK]
+            for column in range(len(own)):
+                source, place = own[column, start:], np.uint64(places[column])
+                for i in range(np.uint64(len(strip))):
+                    strip[i, place] = source[i]
+
+
 def unpack_values(words: NDArray[np.uint32], bits: int) -> NDArray[np.uint8]:
     """From [rows, blocks, words] to [rows, blocks, 32]."""
     quads, every = np.zeros((*words.shape[:2], QUADS), np.uint32), np.arange(QUADS, dtype=np.uint32)
