@@ -17,9 +17,9 @@ SPAN: int = packed_kernels.SPAN.value
 # cuBLAS needs aligned rows for its fast kernels, and a vocabulary can be of any size.
 OUTPUT_MULTIPLE = 16
 # With more tokens, widening the whole matrix once for cuBLAS costs less than widening it for each tile of them.
-MAX_PACKED_TOKENS = 256
+MAX_PACKED_TOKENS = 128
 TILE_OUTPUTS, MAX_TILE_TOKENS, NUM_STAGES = 64, 64, 3
-PROGRAMS_PER_PROCESSOR = 4
+PROGRAMS_PER_PROCESSOR = 2
 
 
 class FloatMatrix:
