@@ -39,8 +39,8 @@ def serve(settings: WorkerSettings) -> None:
         )
     # fms reads this as it is imported. With tensor parallelism, every rank keeps the whole embedding.
     os.environ.setdefault("DISTRIBUTED_STRATEGY_IGNORE_MODULES", "WordEmbedding,Embedding")
-    # Idle compute threads spin for about half a millisecond. OpenMP's own several would, whenever anything else takes
-    # a core, be spent by one thread waiting for another that is not running, after each of a step's many kernels.
+    # An idle compute thread spins for about half a millisecond, not OpenMP's usual several. When another program takes
+    # a core, two threads share one, and each of a step's many kernels then loses a whole spin.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "20000")
     # A model that is already cached gets no download bars.
