@@ -170,14 +170,18 @@ def test_int8_gives_the_weights_of_q8_0():
     assert torch.equal(round_matrix(weight, 8).floats(), theirs)
 
 
-def test_int4_loses_less_than_q4_0():
+def test_int4_rounds_exactly_as_q4_0_and_its_head_more_finely():
     weight, theirs = weight_and_llama_cpps_rounding(gguf.GGMLQuantizationType.Q4_0)
-    ours = round_matrix(weight, 4)
-    assert ours.values.max() < 16 and ours.group_size == 32 and ours.offsets is None
-    assert (ours.floats() - weight).square().sum() < 0.95 * (theirs - weight).square().sum()
-    # No sum depends on its order, which differs between processors.
-    backwards = round_matrix(weight.flip(1), 4)
-    assert torch.equal(backwards.values.flip(1), ours.values) and torch.equal(backwards.scales.flip(1), ours.scales)
+    assert torch.equal(round_matrix(weight, 4).floats(), theirs)
+    head = round_matrix(weight, 6)
+    assert head.values.max() < 64 and head.group_size == 32 and head.offsets is None
+    assert (head.floats() - weight).square().sum() < (theirs - weight).square().sum() / 16
+    # No sum depends on its order, which differs between processors. The ties for a group's largest value do.
+    weight = weight * (1 + torch.rand(weight.shape, generator=torch.Generator().manual_seed(0)) / 100)
+    forwards, backwards = round_matrix(weight, 6), round_matrix(weight.flip(1), 6)
+    assert torch.equal(backwards.values.flip(1), forwards.values) and torch.equal(
+        backwards.scales.flip(1), forwards.scales
+    )
 
 
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])

@@ -13,8 +13,8 @@ GROUP = 32
 BITS = {"int8": 8, "int4": 4}
 # The logits suffer most from rounding, so the head keeps more.
 HEAD_BITS = {"int8": 8, "int4": 6}
-# By bits: how many steps from zero a group's largest value is tried at, less 2 ** (bits - 1). Above 0 it is clipped.
-REACHES = {4: (0.0, -0.75, 0.5), 6: (0.0, -1.0, -2.0)}
+# How many steps from zero a group's largest value is tried at, at 6 bits.
+REACHES = (32, 31, 30)
 # Groups that are rounded together, few enough to stay in the processor's cache.
 CHUNK_GROUPS = 8192
 
@@ -35,8 +35,7 @@ def round_matrix(weight: Tensor, bits: int) -> Quantized:
     zero = 2 ** (bits - 1)
     for first in range(0, len(groups), CHUNK_GROUPS):
         chunk = slice(first, first + CHUNK_GROUPS)
-        x = groups[chunk].float()
-        steps, scales[chunk] = _round_as_q8_0(x) if bits == 8 else _round_by_search(x, zero, REACHES[bits])
+        steps, scales[chunk] = _ROUNDERS[bits](groups[chunk].float())
         values[chunk] = steps.add_(zero).int()  # torch goes from floats to bytes faster by way of int32.
     return Quantized(values.view(weight.shape), bits, zero, scales.view(len(weight), -1))
 
@@ -53,11 +52,21 @@ def _round_as_q8_0(x: Tensor) -> tuple[Tensor, Tensor]:
     return steps.trunc().add_(steps.frac_().mul_(2).trunc_()), scales.half().float()
 
 
-def _round_by_search(x: Tensor, half: int, reaches: tuple[float, ...]) -> tuple[Tensor, Tensor]:
-    """Steps from -half to half - 1, and the scales: of a few ways to round each row, that of least squared error."""
-    low, high = x.amin(1), x.amax(1)
-    # There is one more step below zero than above, so the value of largest size goes there, whatever its sign.
-    peak = torch.where(high > -low, high, low)
+def _round_as_q4_0(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Those of a Q4_0 file. It keeps each group's largest weight exact, which matters more than the squared error."""
+    scales = _peaks(x) / -8
+    steps = x * torch.where(scales == 0, 0, scales.reciprocal())[:, None]
+    return steps.add_(8.5).trunc_().clamp_(max=15).sub_(8), scales.half().float()
+
+
+def _peaks(x: Tensor) -> Tensor:
+    """Each row's value of largest size. It goes below zero whatever its sign, where there is one more step."""
+    return x.gather(1, x.abs().argmax(1, keepdim=True))[:, 0]
+
+
+def _round_to_6_bits(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Of a few ways to round each row, that of least squared error."""
+    half, peak = 32, _peaks(x)
     # Counted in whole units of this size, every sum below is exact in any order. So every processor rounds alike.
     units = 2**24 // (GROUP * half)
     unit = peak / -units
@@ -65,10 +74,10 @@ def _round_by_search(x: Tensor, half: int, reaches: tuple[float, ...]) -> tuple[
     steps, products = torch.empty(2, *x.shape)
 
     def round_at(reach: Tensor | float) -> Tensor:
-        return torch.mul(x, (half + reach) / units, out=steps).round_().clamp_(-half, half - 1)
+        return torch.mul(x, reach / units, out=steps).round_().clamp_(-half, half - 1)
 
     best_reach, best_scale, best_fit = torch.zeros(3, len(x))
-    for reach in reaches:
+    for reach in REACHES:
         product = torch.mul(x, round_at(reach), out=products).sum(1)
         scale = product / steps.square_().sum(1).clamp_(min=1)
         fit = scale * product  # The squared error is the row's own sum of squares, less this.
@@ -76,3 +85,6 @@ def _round_by_search(x: Tensor, half: int, reaches: tuple[float, ...]) -> tuple[
         best_reach = torch.where(better, reach, best_reach)
         best_scale, best_fit = torch.where(better, scale, best_scale), torch.maximum(fit, best_fit)
     return round_at(best_reach[:, None]), best_scale * unit
+
+
+_ROUNDERS = {4: _round_as_q4_0, 6: _round_to_6_bits, 8: _round_as_q8_0}
