@@ -45,16 +45,19 @@ def main() -> None:
     parser.add_argument("--llama-server")
     model, draft, llama_server = vars(parser.parse_args()).values()
     ours = {PLAIN: {"speculate": False}, "default": {}} | ({"draft model": {"draft_model": draft}} if draft else {})
-    theirs = {"llama.cpp n-grams": ["--spec-type", "ngram-simple"]}
+    theirs = {
+        "llama.cpp n-grams": ["ngram-simple"],
+        "llama.cpp short n-grams": ["ngram-simple", "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 4],
+    }
     if draft:
-        theirs["llama.cpp draft model"] = ["--spec-type", "draft-simple", "-md", draft]
+        theirs["llama.cpp draft model"] = ["draft-simple", "-md", draft]
     with ExitStack() as stacks:
         urls = {}
         for name, options in ours.items():
             stack = stacks.enter_context(new_stack())
             urls[name] = stack.start(model, num_kv_blocks=33, max_model_len=2048, **options).gateway.url
         for name, arguments in theirs.items() if llama_server else ():
-            urls[name] = start_llama_cpp(stack, llama_server, model, "-np", 1, "-c", 2048, *arguments)
+            urls[name] = start_llama_cpp(stack, llama_server, model, "-np", 1, "-c", 2048, "--spec-type", *arguments)
         for workload in CHAT.values():
             compare(urls, workload)
         compare({name: urls[name] for name in (PLAIN, "default")}, SMALL_BATCH)
