@@ -39,10 +39,10 @@ def serve(settings: WorkerSettings) -> None:
         )
     # fms reads this as it is imported. With tensor parallelism, every rank keeps the whole embedding.
     os.environ.setdefault("DISTRIBUTED_STRATEGY_IGNORE_MODULES", "WordEmbedding,Embedding")
-    # An idle compute thread spins for about half a millisecond, not OpenMP's usual several. When another program takes
+    # An idle compute thread spins a third as long as OpenMP's default; less slows decodes. When another program takes
     # a core, two threads share one, and each of a step's many kernels then loses a whole spin.
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "20000")
+        os.environ.setdefault("GOMP_SPINCOUNT", "100000")
     # A model that is already cached gets no download bars.
     os.environ.setdefault("TQDM_DELAY", "2")
 
