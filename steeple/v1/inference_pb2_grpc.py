@@ -30,6 +30,21 @@ class InferenceServiceStub(object):
                 request_serializer=steeple_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
                 response_deserializer=steeple_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
                 )
+        self.Embed = channel.unary_unary(
+                '/steeple.v1.InferenceService/Embed',
+                request_serializer=steeple_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=steeple_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                )
+        self.Rerank = channel.unary_unary(
+                '/steeple.v1.InferenceService/Rerank',
+                request_serializer=steeple_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=steeple_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+                )
+        self.Score = channel.unary_unary(
+                '/steeple.v1.InferenceService/Score',
+                request_serializer=steeple_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=steeple_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+                )
         self.GetStatus = channel.unary_unary(
                 '/steeple.v1.InferenceService/GetStatus',
                 request_serializer=steeple_dot_v1_dot_inference__pb2.GetStatusRequest.SerializeToString,
@@ -62,8 +77,29 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Embed(self, request, context):
+        """Turns each input into a vector.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Orders documents by how well they answer a query.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Score(self, request, context):
+        """Says how well the two texts of each pair match.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStatus(self, request, context):
-        """Describes the model, the queue and every worker.
+        """Describes the models, the queue and every worker.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -86,6 +122,21 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Detokenize,
                     request_deserializer=steeple_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
                     response_serializer=steeple_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=steeple_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=steeple_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=steeple_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=steeple_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=steeple_dot_v1_dot_inference__pb2.ScoreRequest.FromString,
+                    response_serializer=steeple_dot_v1_dot_inference__pb2.ScoreResponse.SerializeToString,
             ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
@@ -151,6 +202,57 @@ class InferenceService(object):
         return grpc.experimental.unary_unary(request, target, '/steeple.v1.InferenceService/Detokenize',
             steeple_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
             steeple_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/steeple.v1.InferenceService/Embed',
+            steeple_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            steeple_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/steeple.v1.InferenceService/Rerank',
+            steeple_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            steeple_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/steeple.v1.InferenceService/Score',
+            steeple_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+            steeple_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -126,7 +126,7 @@ class Capacity(_message.Message):
     def __init__(self, ready: bool = ..., max_model_len: _Optional[int] = ..., draining: bool = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "fingerprint", "vocab_size", "eos_token_ids", "tokenizer_json", "chat_templates", "special_tokens")
+    __slots__ = ("name", "fingerprint", "vocab_size", "eos_token_ids", "tokenizer_json", "chat_templates", "special_tokens", "kind", "aliases", "encoder", "call_format")
     class ChatTemplatesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -148,6 +148,10 @@ class Model(_message.Message):
     TOKENIZER_JSON_FIELD_NUMBER: _ClassVar[int]
     CHAT_TEMPLATES_FIELD_NUMBER: _ClassVar[int]
     SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    ALIASES_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_FIELD_NUMBER: _ClassVar[int]
+    CALL_FORMAT_FIELD_NUMBER: _ClassVar[int]
     name: str
     fingerprint: str
     vocab_size: int
@@ -155,23 +159,50 @@ class Model(_message.Message):
     tokenizer_json: str
     chat_templates: _containers.ScalarMap[str, str]
     special_tokens: _containers.ScalarMap[str, str]
-    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., tokenizer_json: _Optional[str] = ..., chat_templates: _Optional[_Mapping[str, str]] = ..., special_tokens: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    kind: _inference_pb2.ModelKind
+    aliases: _containers.RepeatedScalarFieldContainer[str]
+    encoder: Encoder
+    call_format: str
+    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., tokenizer_json: _Optional[str] = ..., chat_templates: _Optional[_Mapping[str, str]] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., kind: _Optional[_Union[_inference_pb2.ModelKind, str]] = ..., aliases: _Optional[_Iterable[str]] = ..., encoder: _Optional[_Union[Encoder, _Mapping]] = ..., call_format: _Optional[str] = ...) -> None: ...
+
+class Encoder(_message.Message):
+    __slots__ = ("dimensions", "normalizes", "prompts", "default_prompt_name", "lowercases")
+    class PromptsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
+    NORMALIZES_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_PROMPT_NAME_FIELD_NUMBER: _ClassVar[int]
+    LOWERCASES_FIELD_NUMBER: _ClassVar[int]
+    dimensions: int
+    normalizes: bool
+    prompts: _containers.ScalarMap[str, str]
+    default_prompt_name: str
+    lowercases: bool
+    def __init__(self, dimensions: _Optional[int] = ..., normalizes: bool = ..., prompts: _Optional[_Mapping[str, str]] = ..., default_prompt_name: _Optional[str] = ..., lowercases: bool = ...) -> None: ...
 
 class AnnounceRequest(_message.Message):
-    __slots__ = ("worker_id", "host", "port", "model", "limits", "timed_steps")
+    __slots__ = ("worker_id", "host", "port", "model", "limits", "timed_steps", "replaces")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     TIMED_STEPS_FIELD_NUMBER: _ClassVar[int]
+    REPLACES_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     host: str
     port: int
     model: Model
     limits: WorkerLimits
     timed_steps: _containers.RepeatedCompositeFieldContainer[TimedStep]
-    def __init__(self, worker_id: _Optional[str] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., limits: _Optional[_Union[WorkerLimits, _Mapping]] = ..., timed_steps: _Optional[_Iterable[_Union[TimedStep, _Mapping]]] = ...) -> None: ...
+    replaces: bool
+    def __init__(self, worker_id: _Optional[str] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., limits: _Optional[_Union[WorkerLimits, _Mapping]] = ..., timed_steps: _Optional[_Iterable[_Union[TimedStep, _Mapping]]] = ..., replaces: bool = ...) -> None: ...
 
 class WorkerLimits(_message.Message):
     __slots__ = ("device", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_blocks", "fixed_shapes", "max_batch_tkv", "speculates")

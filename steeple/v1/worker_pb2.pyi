@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ExecuteRequest(_message.Message):
-    __slots__ = ("step", "releases", "admissions", "slots", "starts", "counts", "samples", "num_decodes", "new_block_slots", "new_blocks", "preparations", "burst_seconds", "hurry")
+    __slots__ = ("step", "releases", "admissions", "slots", "starts", "counts", "samples", "num_decodes", "new_block_slots", "new_blocks", "preparations", "burst_seconds", "hurry", "inputs")
     STEP_FIELD_NUMBER: _ClassVar[int]
     RELEASES_FIELD_NUMBER: _ClassVar[int]
     ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +21,7 @@ class ExecuteRequest(_message.Message):
     PREPARATIONS_FIELD_NUMBER: _ClassVar[int]
     BURST_SECONDS_FIELD_NUMBER: _ClassVar[int]
     HURRY_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
     step: int
     releases: _containers.RepeatedScalarFieldContainer[int]
     admissions: _containers.RepeatedCompositeFieldContainer[Admission]
@@ -34,7 +35,18 @@ class ExecuteRequest(_message.Message):
     preparations: _containers.RepeatedCompositeFieldContainer[Preparation]
     burst_seconds: float
     hurry: bool
-    def __init__(self, step: _Optional[int] = ..., releases: _Optional[_Iterable[int]] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[bool]] = ..., num_decodes: _Optional[int] = ..., new_block_slots: _Optional[_Iterable[int]] = ..., new_blocks: _Optional[_Iterable[int]] = ..., preparations: _Optional[_Iterable[_Union[Preparation, _Mapping]]] = ..., burst_seconds: _Optional[float] = ..., hurry: bool = ...) -> None: ...
+    inputs: _containers.RepeatedCompositeFieldContainer[EncoderInput]
+    def __init__(self, step: _Optional[int] = ..., releases: _Optional[_Iterable[int]] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[bool]] = ..., num_decodes: _Optional[int] = ..., new_block_slots: _Optional[_Iterable[int]] = ..., new_blocks: _Optional[_Iterable[int]] = ..., preparations: _Optional[_Iterable[_Union[Preparation, _Mapping]]] = ..., burst_seconds: _Optional[float] = ..., hurry: bool = ..., inputs: _Optional[_Iterable[_Union[EncoderInput, _Mapping]]] = ...) -> None: ...
+
+class EncoderInput(_message.Message):
+    __slots__ = ("token_ids", "second_start", "prompt_len")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    SECOND_START_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    second_start: int
+    prompt_len: int
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., second_start: _Optional[int] = ..., prompt_len: _Optional[int] = ...) -> None: ...
 
 class Preparation(_message.Message):
     __slots__ = ("slot", "sampling", "same_as_slot", "output_ids")
@@ -114,7 +126,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., grammar: _Optional[str] = ...) -> None: ...
 
 class ExecuteResponse(_message.Message):
-    __slots__ = ("step", "token_ids", "details", "seconds", "draining", "compiling", "yields", "num_steps", "drafted", "accepted")
+    __slots__ = ("step", "token_ids", "details", "seconds", "draining", "compiling", "yields", "num_steps", "drafted", "accepted", "outputs")
     class DetailsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -132,6 +144,7 @@ class ExecuteResponse(_message.Message):
     NUM_STEPS_FIELD_NUMBER: _ClassVar[int]
     DRAFTED_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     step: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     details: _containers.MessageMap[int, TokenDetail]
@@ -142,7 +155,8 @@ class ExecuteResponse(_message.Message):
     num_steps: int
     drafted: _containers.RepeatedScalarFieldContainer[int]
     accepted: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, step: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Mapping[int, TokenDetail]] = ..., seconds: _Optional[float] = ..., draining: bool = ..., compiling: _Optional[_Iterable[int]] = ..., yields: _Optional[_Iterable[int]] = ..., num_steps: _Optional[int] = ..., drafted: _Optional[_Iterable[int]] = ..., accepted: _Optional[_Iterable[int]] = ...) -> None: ...
+    outputs: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, step: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Mapping[int, TokenDetail]] = ..., seconds: _Optional[float] = ..., draining: bool = ..., compiling: _Optional[_Iterable[int]] = ..., yields: _Optional[_Iterable[int]] = ..., num_steps: _Optional[int] = ..., drafted: _Optional[_Iterable[int]] = ..., accepted: _Optional[_Iterable[int]] = ..., outputs: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class TokenDetail(_message.Message):
     __slots__ = ("logprobs", "prompt_logprobs", "error", "invalid")
