@@ -128,12 +128,14 @@ def open_checkpoint(settings: WorkerSettings) -> Checkpoint:
     path, (place, _, tag) = Path(model).expanduser(), model.rpartition(":")
     is_file = path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir())
     is_tagged = bool(place) and "/" not in tag and not path.exists()
+    if settings.revision and (is_file or path.exists()):
+        raise StartupError(f"--revision is for a model on the hub, and {model} is on disk")
     if not is_file and not is_tagged:
-        checkpoint = _open_safetensors(find_files(model), dummy)
+        checkpoint = _open_safetensors(find_files(model, settings.revision), dummy)
     elif dummy:
         raise StartupError("--load-format dummy needs a config.json, not a GGUF file")
     else:
-        checkpoint = _open_gguf(path if is_file else fetch_tagged(find_files(place), tag))
+        checkpoint = _open_gguf(path if is_file else fetch_tagged(find_files(place, settings.revision), tag))
     check_weights(checkpoint)
     return _rounded(checkpoint, settings.quantization) if settings.quantization else checkpoint
 

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from pathlib import Path
 
 from steeple.common.settings import SchedulerClientSettings, flag, port_flag
 
@@ -59,3 +60,8 @@ class WorkerSettings(SchedulerClientSettings):
     speculate: bool = flag(True, "Check guessed tokens along with each step. The output stays the same.")
     draft_model: str | None = flag(None, "A small model with the same tokenizer, to make the guesses.")
     speculative_config: str | None = flag(None, "vLLM's JSON, in its ngram or draft_model form.")
+    revision: str | None = flag(None, "The branch, tag or commit of MODEL on the hub. [default: main]")
+    served_model_aliases: str | None = flag(None, "NAME,... that the model answers to as well.")
+    replace: bool = flag(False, "Take over the model's name if other weights are serving it.")
+    chat_template: Path | None = flag(None, "A Jinja file to use in place of the model's chat template.")
+    tool_call_parser: str | None = flag(None, "How the model writes tool calls. [default: as its template shows]")

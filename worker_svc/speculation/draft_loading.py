@@ -14,7 +14,7 @@ from worker_svc.speculation.draft_model import DraftModel
 
 def open_draft_checkpoint(settings: WorkerSettings, name: str, model: Model) -> Checkpoint:
     """Its weights are taken as they are stored."""
-    checkpoint = open_checkpoint(replace(settings, model=name, quantization=None))
+    checkpoint = open_checkpoint(replace(settings, model=name, quantization=None, revision=None))
     ours, theirs = _tokens(model), _tokens(describe(checkpoint, name))
     if ours != theirs:
         differing = min(token_id for token_id, _ in ours.items() ^ theirs.items())

@@ -34,7 +34,7 @@ class Folder:
 class Repository:
     """Downloads only what is asked for by name. When the hub is out of reach, the cache stands in."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, revision: str | None = None) -> None:
         # Imported only here, since a start from local files has no use for it.
         from huggingface_hub import list_repo_files
         from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
@@ -42,13 +42,13 @@ class Repository:
         if not sys.stderr.isatty():
             disable_progress_bars()
         log.info("fetching_model", model=model)
-        self.model = model
+        self.model, self._revision = model, revision
         self._cached: Folder | None = None
         with self._explaining():
             try:
-                self._names = list_repo_files(model)
+                self._names = list_repo_files(model, revision=revision)
             except Exception:
-                self._cached = _cached_snapshot(model)
+                self._cached = _cached_snapshot(model, revision)
                 if self._cached is None:
                     raise
                 self._names = list(self._cached)
@@ -65,18 +65,21 @@ class Repository:
 
         if self._cached:
             return self._cached.fetch(names)
+        patterns = [glob.escape(name) for name in names]
         with self._explaining():
-            return Path(snapshot_download(self.model, allow_patterns=[glob.escape(name) for name in names]))
+            return Path(snapshot_download(self.model, revision=self._revision, allow_patterns=patterns))
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
-        from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+        from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
         model = self.model
         try:
             yield
         except GatedRepoError:
             raise StartupError(f"the model {model} is gated: accept its terms on the hub and set HF_TOKEN") from None
+        except RevisionNotFoundError:
+            raise StartupError(f"the model {model} has no revision {self._revision}") from None
         except RepositoryNotFoundError:
             raise StartupError(f"the model {model} is neither a folder nor on the Hugging Face hub") from None
         except Exception as error:
@@ -87,12 +90,12 @@ class Repository:
 Files = Folder | Repository
 
 
-def find_files(model: str) -> Files:
+def find_files(model: str, revision: str | None = None) -> Files:
     if (path := Path(model).expanduser()).is_dir():
         return Folder(path)
     if model.startswith(("/", ".", "~")) or path.exists():
         raise StartupError(f"{model} is not a folder or a GGUF file")
-    return Repository(model)
+    return Repository(model, revision)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -110,11 +113,11 @@ def _special_float(value: dict[str, Any]) -> Any:
     return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
-def _cached_snapshot(model: str) -> Folder | None:
+def _cached_snapshot(model: str, revision: str | None) -> Folder | None:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     try:
-        return Folder(Path(snapshot_download(model, local_files_only=True, allow_patterns=[])))
+        return Folder(Path(snapshot_download(model, revision=revision, local_files_only=True, allow_patterns=[])))
     except LocalEntryNotFoundError:
         return None
