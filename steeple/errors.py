@@ -2,31 +2,56 @@
 
 import grpc
 
-RETRY_AFTER_KEY = "retry-after"
+# Of a failed call's trailing metadata.
+RETRY_AFTER_KEY, REASON_KEY, PARAM_KEY = "retry-after", "reason", "param-bin"
 
 
 class SteepleError(Exception):
     """The base of every error that the SDK raises."""
 
     code = grpc.StatusCode.UNKNOWN
+    # A word for programs to match on, which OpenAI's API calls the code.
+    reason = "internal_error"
+    # The request's field that is at fault, where that is known.
+    param: str | None = None
+
+    def __init__(self, *args: object, param: str | None = None) -> None:
+        super().__init__(*args)
+        self.param = param or self.param
 
 
 class InvalidRequestError(SteepleError):
     """The request is wrong, and sending it again will not help."""
 
     code = grpc.StatusCode.INVALID_ARGUMENT
+    reason = "invalid_value"
+
+
+class ContextOverflowError(InvalidRequestError):
+    """The prompt, with the output asked for, does not fit the model's context."""
+
+    reason, param = "context_length_exceeded", "prompt"
+
+
+class ModelNotFoundError(InvalidRequestError):
+    """No model has the name that the request gave."""
+
+    code = grpc.StatusCode.NOT_FOUND
+    reason, param = "model_not_found", "model"
 
 
 class AuthenticationError(SteepleError):
     """The API key is missing or wrong."""
 
     code = grpc.StatusCode.UNAUTHENTICATED
+    reason = "invalid_api_key"
 
 
 class OverloadedError(SteepleError):
     """A queue or a buffer is full. Try again in `retry_after` seconds."""
 
     code = grpc.StatusCode.RESOURCE_EXHAUSTED
+    reason = "rate_limit_exceeded"
     retry_after = 1.0
 
 
@@ -34,18 +59,21 @@ class UnavailableError(SteepleError):
     """No gateway, scheduler or worker could be reached."""
 
     code = grpc.StatusCode.UNAVAILABLE
+    reason = "service_unavailable"
 
 
 class DeadlineExceededError(SteepleError):
     """The call's timeout passed."""
 
     code = grpc.StatusCode.DEADLINE_EXCEEDED
+    reason = "timeout"
 
 
 class CancelledError(SteepleError):
     """The call was cancelled."""
 
     code = grpc.StatusCode.CANCELLED
+    reason = "cancelled"
 
 
 class InternalError(SteepleError):
@@ -54,7 +82,7 @@ class InternalError(SteepleError):
     code = grpc.StatusCode.INTERNAL
 
 
-_BY_CODE = {kind.code.value[0]: kind for kind in SteepleError.__subclasses__()}
+_BY_CODE = {kind.code.value[0]: kind for kind in (*SteepleError.__subclasses__(), ModelNotFoundError)}
 
 
 def error_for(code: int, message: str) -> SteepleError:
@@ -62,11 +90,33 @@ def error_for(code: int, message: str) -> SteepleError:
     return _BY_CODE.get(code, InternalError)(message)
 
 
+def context_overflow(max_model_len: int, details: str) -> ContextOverflowError:
+    """In the words that LiteLLM and LangChain look for, before they shorten a history and try again."""
+    return ContextOverflowError(
+        f"the prompt is too long for this request. This model's maximum context length is {max_model_len} tokens: "
+        + details
+    )
+
+
+def trailing_metadata(error: SteepleError) -> tuple[tuple[str, str | bytes], ...]:
+    """What `from_rpc_error` needs beside the status and its message."""
+    metadata: dict[str, str | bytes] = {REASON_KEY: error.reason}
+    if error.param:
+        metadata[PARAM_KEY] = error.param.encode()
+    if isinstance(error, OverloadedError):
+        metadata[RETRY_AFTER_KEY] = f"{error.retry_after:g}"
+    return tuple(metadata.items())
+
+
 def from_rpc_error(error: grpc.RpcError, address: str) -> SteepleError:
     result = error_for(error.code().value[0], error.details() or error.code().name)
     if isinstance(result, UnavailableError):
         return UnavailableError(f"the server at {address} is unavailable: {result}")
+    metadata = dict(tuple(error.trailing_metadata() or ()))  # type: ignore[arg-type, var-annotated]
+    if metadata.get(REASON_KEY) == ContextOverflowError.reason:
+        result = ContextOverflowError(*result.args)
+    if PARAM_KEY in metadata:
+        result.param = metadata[PARAM_KEY].decode()
     if isinstance(result, OverloadedError):
-        metadata = dict(tuple(error.trailing_metadata() or ()))  # type: ignore[arg-type, var-annotated]
         result.retry_after = float(metadata.get(RETRY_AFTER_KEY, result.retry_after))
     return result

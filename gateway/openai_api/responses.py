@@ -24,8 +24,7 @@ T = TypeVar("T")
 BYTES_PER_WRITE = 16 << 10
 
 
-class ModelNotFoundError(errors.InvalidRequestError):
-    pass
+ModelNotFoundError = errors.ModelNotFoundError
 
 
 class BodyTooLargeError(errors.InvalidRequestError):
@@ -35,6 +34,7 @@ class BodyTooLargeError(errors.InvalidRequestError):
 # The HTTP status, and OpenAI's type and code.
 _ERRORS = {
     errors.InvalidRequestError: (400, "invalid_request_error", None),
+    errors.ContextOverflowError: (400, "invalid_request_error", "context_length_exceeded"),
     errors.AuthenticationError: (401, "invalid_request_error", "invalid_api_key"),
     ModelNotFoundError: (404, "invalid_request_error", "model_not_found"),
     BodyTooLargeError: (413, "invalid_request_error", "request_too_large"),
