@@ -1,24 +1,28 @@
 """The asyncio client. It has the blocking client's methods."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from typing import Any, Self, Unpack
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any, Literal, Self, Unpack, overload
 
 import grpc
 from google.protobuf.message import Message
 
+from steeple import options as requests
 from steeple.connection import Attempt, BaseClient
+from steeple.errors import SteepleError
 from steeple.options import (
+    CallOptions,
     ChatOptions,
+    EmbedOptions,
+    ManyOptions,
     Messages,
     Options,
     Prompt,
-    chat_request,
-    detokenize_request,
-    prompt_request,
-    tokenize_request,
+    Prompts,
+    RerankOptions,
+    Texts,
 )
-from steeple.results import Chunk, Completion, Status
+from steeple.results import Chunk, Completion, Embeddings, Ranking, Scores, Status
 from steeple.v1 import inference_pb2 as pb
 
 
@@ -84,46 +88,90 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
         return Completion.from_chunks([chunk async for chunk in self.stream_chat(messages, timeout=timeout, **options)])
 
     def stream(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> AsyncStream:
-        return AsyncStream(self._attempts(prompt_request(prompt, options), timeout))
+        return AsyncStream(self._attempts(requests.prompt_request(prompt, options), timeout))
 
     def stream_chat(
         self, messages: Messages, *, timeout: float | None = None, **options: Unpack[ChatOptions]
     ) -> AsyncStream:
-        return AsyncStream(self._attempts(chat_request(messages, options), timeout))
+        return AsyncStream(self._attempts(requests.chat_request(messages, options), timeout))
 
+    @overload
+    async def generate_many(
+        self, prompts: Prompts, *, return_exceptions: Literal[False] = False, **options: Unpack[ManyOptions]
+    ) -> list[Completion]: ...
+    @overload
+    async def generate_many(
+        self, prompts: Prompts, *, return_exceptions: bool, **options: Unpack[ManyOptions]
+    ) -> list[Completion | SteepleError]: ...
     async def generate_many(
         self,
-        prompts: Iterable[Prompt],
+        prompts: Prompts,
         *,
         concurrency: int = 64,
         timeout: float | None = None,
-        **options: Unpack[Options],
-    ) -> list[Completion]:
-        """Runs many prompts at once and keeps their order. The first failure cancels the rest."""
+        return_exceptions: bool = False,
+        **options: Any,
+    ) -> list[Any]:
+        """Runs many prompts or chats at once, and keeps their order.
+
+        The first failure cancels the rest. With `return_exceptions`, it takes its result's place instead.
+        """
         gate = asyncio.Semaphore(concurrency)
 
-        async def one(prompt: Prompt) -> Completion:
+        async def finish(stream: AsyncStream) -> Completion:
             async with gate:
-                return await self.generate(prompt, timeout=timeout, **options)
+                return Completion.from_chunks([chunk async for chunk in stream])
 
-        tasks = [asyncio.create_task(one(prompt)) for prompt in prompts]
+        streams = [AsyncStream(self._attempts_at(prompt, options, timeout)) for prompt in prompts]
+        tasks = [asyncio.create_task(finish(stream)) for stream in streams]
         try:
-            return await asyncio.gather(*tasks)
+            return await asyncio.gather(*tasks, return_exceptions=return_exceptions)
         finally:
             for task in tasks:
                 task.cancel()
 
+    async def embed(
+        self, inputs: str | Sequence[Prompt], *, timeout: float | None = None, **options: Unpack[EmbedOptions]
+    ) -> Embeddings:
+        """Turns each text, or each list of token ids, into a vector."""
+        return Embeddings.from_proto(await self._call("Embed", requests.embed_request(inputs, options), timeout))
+
+    async def rerank(
+        self, query: str, documents: Sequence[str], *, timeout: float | None = None, **options: Unpack[RerankOptions]
+    ) -> Ranking:
+        """Orders documents by how well they answer a query."""
+        return Ranking.from_proto(
+            await self._call("Rerank", requests.rerank_request(query, documents, options), timeout)
+        )
+
+    async def score(
+        self, queries: Texts, documents: Texts, *, timeout: float | None = None, **options: Unpack[CallOptions]
+    ) -> Scores:
+        """Scores each document against the query in the same place, or all of them against one query."""
+        return Scores.from_proto(
+            await self._call("Score", requests.score_request(queries, documents, options), timeout)
+        )
+
     async def tokenize(
-        self, prompt: str | Messages, *, add_special_tokens: bool = True, timeout: float | None = None
+        self,
+        prompt: str | Messages,
+        *,
+        add_special_tokens: bool | None = None,
+        model: str | None = None,
+        timeout: float | None = None,
     ) -> list[int]:
         """The token ids that `generate` or `chat` would use."""
-        return list((await self._call("Tokenize", tokenize_request(prompt, add_special_tokens), timeout)).token_ids)
+        request = requests.tokenize_request(prompt, add_special_tokens, model)
+        return list((await self._call("Tokenize", request, timeout)).token_ids)
 
-    async def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
-        return str((await self._call("Detokenize", detokenize_request(token_ids), timeout)).text)
+    async def detokenize(
+        self, token_ids: Sequence[int], *, model: str | None = None, timeout: float | None = None
+    ) -> str:
+        return str((await self._call("Detokenize", requests.detokenize_request(token_ids, model), timeout)).text)
 
-    async def status(self, *, timeout: float | None = None) -> Status:
-        return Status.from_proto(await self._call("GetStatus", pb.GetStatusRequest(), timeout))
+    async def status(self, *, model: str | None = None, timeout: float | None = None) -> Status:
+        """Describes every model and worker, or those of one model."""
+        return Status.from_proto(await self._call("GetStatus", pb.GetStatusRequest(model=model), timeout))
 
     async def close(self) -> None:
         while self._channels:

@@ -1,24 +1,28 @@
 """The blocking client."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, Unpack, overload
 
 import grpc
 from google.protobuf.message import Message
 
+from steeple import options as requests
 from steeple.connection import Attempt, BaseClient
+from steeple.errors import SteepleError
 from steeple.options import (
+    CallOptions,
     ChatOptions,
+    EmbedOptions,
+    ManyOptions,
     Messages,
     Options,
     Prompt,
-    chat_request,
-    detokenize_request,
-    prompt_request,
-    tokenize_request,
+    Prompts,
+    RerankOptions,
+    Texts,
 )
-from steeple.results import Chunk, Completion, Status
+from steeple.results import Chunk, Completion, Embeddings, Ranking, Scores, Status
 from steeple.v1 import inference_pb2 as pb
 
 
@@ -84,26 +88,47 @@ class Client(BaseClient[grpc.Channel]):
         return Completion.from_chunks(self.stream_chat(messages, timeout=timeout, **options))
 
     def stream(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Stream:
-        return Stream(self._attempts(prompt_request(prompt, options), timeout))
+        return Stream(self._attempts(requests.prompt_request(prompt, options), timeout))
 
     def stream_chat(
         self, messages: Messages, *, timeout: float | None = None, **options: Unpack[ChatOptions]
     ) -> Stream:
-        return Stream(self._attempts(chat_request(messages, options), timeout))
+        return Stream(self._attempts(requests.chat_request(messages, options), timeout))
 
+    @overload
+    def generate_many(
+        self, prompts: Prompts, *, return_exceptions: Literal[False] = False, **options: Unpack[ManyOptions]
+    ) -> list[Completion]: ...
+    @overload
+    def generate_many(
+        self, prompts: Prompts, *, return_exceptions: bool, **options: Unpack[ManyOptions]
+    ) -> list[Completion | SteepleError]: ...
     def generate_many(
         self,
-        prompts: Iterable[Prompt],
+        prompts: Prompts,
         *,
         concurrency: int = 64,
         timeout: float | None = None,
-        **options: Unpack[Options],
-    ) -> list[Completion]:
-        """Runs many prompts at once and keeps their order. The first failure cancels the rest."""
-        streams = [self.stream(prompt, timeout=timeout, **options) for prompt in prompts]
+        return_exceptions: bool = False,
+        **options: Any,
+    ) -> list[Any]:
+        """Runs many prompts or chats at once, and keeps their order.
+
+        The first failure cancels the rest. With `return_exceptions`, it takes its result's place instead.
+        """
+
+        def finish(stream: Stream) -> Completion | SteepleError:
+            try:
+                return Completion.from_chunks(stream)
+            except SteepleError as error:
+                if return_exceptions:
+                    return error
+                raise
+
+        streams = [Stream(self._attempts_at(prompt, options, timeout)) for prompt in prompts]
         with ThreadPoolExecutor(concurrency) as pool:
             try:
-                futures = [pool.submit(Completion.from_chunks, stream) for stream in streams]
+                futures = [pool.submit(finish, stream) for stream in streams]
                 for future in as_completed(futures):
                     future.result()
             finally:
@@ -111,17 +136,42 @@ class Client(BaseClient[grpc.Channel]):
                     stream.close()
         return [future.result() for future in futures]
 
+    def embed(
+        self, inputs: str | Sequence[Prompt], *, timeout: float | None = None, **options: Unpack[EmbedOptions]
+    ) -> Embeddings:
+        """Turns each text, or each list of token ids, into a vector."""
+        return Embeddings.from_proto(self._call("Embed", requests.embed_request(inputs, options), timeout))
+
+    def rerank(
+        self, query: str, documents: Sequence[str], *, timeout: float | None = None, **options: Unpack[RerankOptions]
+    ) -> Ranking:
+        """Orders documents by how well they answer a query."""
+        return Ranking.from_proto(self._call("Rerank", requests.rerank_request(query, documents, options), timeout))
+
+    def score(
+        self, queries: Texts, documents: Texts, *, timeout: float | None = None, **options: Unpack[CallOptions]
+    ) -> Scores:
+        """Scores each document against the query in the same place, or all of them against one query."""
+        return Scores.from_proto(self._call("Score", requests.score_request(queries, documents, options), timeout))
+
     def tokenize(
-        self, prompt: str | Messages, *, add_special_tokens: bool = True, timeout: float | None = None
+        self,
+        prompt: str | Messages,
+        *,
+        add_special_tokens: bool | None = None,
+        model: str | None = None,
+        timeout: float | None = None,
     ) -> list[int]:
         """The token ids that `generate` or `chat` would use."""
-        return list(self._call("Tokenize", tokenize_request(prompt, add_special_tokens), timeout).token_ids)
+        request = requests.tokenize_request(prompt, add_special_tokens, model)
+        return list((self._call("Tokenize", request, timeout)).token_ids)
 
-    def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
-        return str(self._call("Detokenize", detokenize_request(token_ids), timeout).text)
+    def detokenize(self, token_ids: Sequence[int], *, model: str | None = None, timeout: float | None = None) -> str:
+        return str((self._call("Detokenize", requests.detokenize_request(token_ids, model), timeout)).text)
 
-    def status(self, *, timeout: float | None = None) -> Status:
-        return Status.from_proto(self._call("GetStatus", pb.GetStatusRequest(), timeout))
+    def status(self, *, model: str | None = None, timeout: float | None = None) -> Status:
+        """Describes every model and worker, or those of one model."""
+        return Status.from_proto(self._call("GetStatus", pb.GetStatusRequest(model=model), timeout))
 
     def close(self) -> None:
         while self._channels:

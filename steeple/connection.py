@@ -14,6 +14,7 @@ import grpc
 from google.protobuf.message import Message
 
 from steeple.errors import InvalidRequestError, SteepleError, UnavailableError, from_rpc_error
+from steeple.options import prompt_or_chat_request
 from steeple.v1.inference_pb2_grpc import InferenceServiceStub
 
 DEFAULT_ADDRESS = "localhost:50051"
@@ -124,6 +125,10 @@ class BaseClient(Generic[ChannelT]):
         self._channels: dict[str, tuple[ChannelT, Any]] = {}
         self._preferred = 0
         self._pid: int | None = None
+
+    def _attempts_at(self, prompt: object, options: Mapping[str, Any], timeout: float | None) -> Iterator[Attempt]:
+        """For one of many prompts. Its request is made only when its turn comes, so that a bad one fails alone."""
+        yield from self._attempts(prompt_or_chat_request(prompt, options), timeout)
 
     def _attempts(self, request: Message, timeout: float | None) -> Iterator[Attempt]:
         """Each gateway in turn, starting with the one that last worked, all within one deadline."""

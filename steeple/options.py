@@ -1,16 +1,21 @@
 """Keyword options, and how they become a request. The gateway's HTTP front builds its requests here too."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import inf
-from typing import Annotated, Any, NamedTuple, TypedDict
+from typing import Annotated, Any, NamedTuple, TypedDict, TypeVar
+
+from google.protobuf.message import Message
 
 from steeple.errors import InvalidRequestError
 from steeple.v1 import inference_pb2 as pb
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
+Prompts = Iterable[Prompt | Messages]
+Texts = str | Sequence[str]
+RequestT = TypeVar("RequestT", bound=Message)
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
@@ -24,8 +29,26 @@ class Range(NamedTuple):
     highest: float
 
 
-class Options(TypedDict, total=False):
-    """The options of every generation call. None means the default; docs/api.md explains them.
+class CallOptions(TypedDict, total=False):
+    """The options of every call that runs a model. None means the default; docs/api.md explains them."""
+
+    model: str | None
+    request_id: str | None
+    priority: int | None
+    truncate_prompt_tokens: int | None
+
+
+class EmbedOptions(CallOptions, total=False):
+    dimensions: int | None
+    prompt_name: str | None
+
+
+class RerankOptions(CallOptions, total=False):
+    top_n: int | None
+
+
+class Options(CallOptions, total=False):
+    """The options of every generation call.
 
     The HTTP bodies' fields and the validator's ranges are made from this list.
     """
@@ -51,9 +74,8 @@ class Options(TypedDict, total=False):
     json_object: bool | None
     regex: str | None
     choice: Sequence[str] | None
-    request_id: str | None
-    priority: int | None
     cache_salt: str | None
+    add_special_tokens: bool | None
 
 
 class ChatOptions(Options, total=False):
@@ -64,6 +86,15 @@ class ChatOptions(Options, total=False):
     parallel_tool_calls: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     add_generation_prompt: bool | None
+    continue_final_message: bool | None
+    documents: Sequence[Mapping[str, Any]] | None
+
+
+class ManyOptions(ChatOptions, total=False):
+    """The options of `generate_many`."""
+
+    concurrency: int
+    timeout: float | None
 
 
 _CHAT_ONLY = ChatOptions.__annotations__.keys() - Options.__annotations__.keys()
@@ -76,18 +107,15 @@ def blaming(name: str) -> Iterator[None]:
     try:
         yield
     except KeyError as error:
-        raise InvalidRequestError(f"{name} lacks {error}") from None
+        raise InvalidRequestError(f"{name} lacks {error}", param=name) from None
     except (TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
-        raise InvalidRequestError(f"{name} is invalid: {error}") from None
+        raise InvalidRequestError(f"{name} is invalid: {error}", param=name) from None
 
 
 def prompt_request(prompt: Prompt, options: Mapping[str, Any]) -> pb.GenerateRequest:
     with blaming("prompt"):
-        if isinstance(prompt, str):
-            request = pb.GenerateRequest(text=prompt)
-        else:
-            request = pb.GenerateRequest(token_ids=pb.TokenIds(ids=prompt))
-    return _with_options(request, options)
+        request = pb.GenerateRequest(**_text_or_ids(prompt))
+    return _with_options(request, options, Options)
 
 
 def chat_request(messages: Messages, options: Mapping[str, Any]) -> pb.GenerateRequest:
@@ -96,65 +124,123 @@ def chat_request(messages: Messages, options: Mapping[str, Any]) -> pb.GenerateR
     with blaming("tools"):
         chat.tools.extend(_tool(tool) for tool in options.get("tools") or ())
     with blaming("tool_choice"):
-        choice = options.get("tool_choice") or "auto"
-        if not isinstance(choice, str):
-            if choice.get("type", "function") != "function" or not choice["function"]["name"]:
-                raise ValueError("as an object, it must have the type function and a name")
-            chat.tool_name = choice["function"]["name"]
-        elif choice in _TOOL_CHOICES:
-            chat.tool_choice = _TOOL_CHOICES[choice]
-        else:
-            raise ValueError("use auto, none, required or a named function")
+        _choose_tools(chat, options.get("tool_choice") or "auto")
     with blaming("chat_template_kwargs"):
         chat.template_kwargs_json = json.dumps(options.get("chat_template_kwargs") or {})
-    for name in ("parallel_tool_calls", "add_generation_prompt"):
+    with blaming("documents"):
+        chat.documents_json = json.dumps(options["documents"]) if options.get("documents") else ""
+    for name in ("parallel_tool_calls", "add_generation_prompt", "continue_final_message"):
         if options.get(name) is not None:
             with blaming(name):
                 setattr(chat, name, options[name])
     rest = {name: value for name, value in options.items() if name not in _CHAT_ONLY}
-    return _with_options(pb.GenerateRequest(chat=chat), rest)
+    return _with_options(pb.GenerateRequest(chat=chat), rest, Options)
 
 
-def tokenize_request(prompt: str | Messages, add_special_tokens: bool = True) -> pb.TokenizeRequest:
-    if not isinstance(prompt, str):
-        return pb.TokenizeRequest(chat=chat_request(prompt, {}).chat)
+def prompt_or_chat_request(prompt: Any, options: Mapping[str, Any]) -> pb.GenerateRequest:
+    is_chat = isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)
+    return chat_request(prompt, options) if is_chat else prompt_request(prompt, options)
+
+
+def embed_request(inputs: str | Sequence[Prompt], options: Mapping[str, Any]) -> pb.EmbedRequest:
+    request = pb.EmbedRequest()
+    with blaming("inputs"):
+        for item in _listed(inputs):
+            request.inputs.add(**_text_or_ids(item))
+    return _with_options(request, options, EmbedOptions)
+
+
+def rerank_request(query: str, documents: Sequence[str], options: Mapping[str, Any]) -> pb.RerankRequest:
+    with blaming("query"):
+        request = pb.RerankRequest(query=query)
+    with blaming("documents"):
+        request.documents.extend(_listed(documents))
+    return _with_options(request, options, RerankOptions)
+
+
+def score_request(queries: Texts, documents: Texts, options: Mapping[str, Any]) -> pb.ScoreRequest:
+    with blaming("queries"):
+        request = pb.ScoreRequest(queries=_listed(queries))
+    with blaming("documents"):
+        request.documents.extend(_listed(documents))
+    return _with_options(request, options, CallOptions)
+
+
+def tokenize_request(
+    prompt: str | Messages, add_special_tokens: bool | None = None, model: str | None = None
+) -> pb.TokenizeRequest:
     with blaming("prompt"):
-        return pb.TokenizeRequest(text=prompt, add_special_tokens=add_special_tokens)
+        given: Any = {"text": prompt} if isinstance(prompt, str) else {"chat": chat_request(prompt, {}).chat}
+        return pb.TokenizeRequest(**given, add_special_tokens=add_special_tokens, model=model)
 
 
-def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
+def detokenize_request(token_ids: Sequence[int], model: str | None = None) -> pb.DetokenizeRequest:
     with blaming("tokens"):
-        return pb.DetokenizeRequest(token_ids=token_ids)
+        return pb.DetokenizeRequest(token_ids=token_ids, model=model)
 
 
-def _with_options(request: pb.GenerateRequest, options: Mapping[str, Any]) -> pb.GenerateRequest:
+def _listed(items: str | Sequence[Any]) -> Sequence[Any]:
+    """Python would take a lone string for a list of its characters."""
+    return [items] if isinstance(items, str) else items
+
+
+def _text_or_ids(prompt: Prompt) -> dict[str, Any]:
+    return {"text": prompt} if isinstance(prompt, str) else {"token_ids": pb.TokenIds(ids=prompt)}
+
+
+def _with_options(request: RequestT, options: Mapping[str, Any], known: type) -> RequestT:
     for name, value in options.items():
-        if name not in Options.__annotations__:
-            raise InvalidRequestError(f"{name} is not a supported option")
+        if name not in known.__annotations__:
+            raise InvalidRequestError(f"{name} is not a supported option", param=name)
         if value is None:
             continue
         with blaming(name):
-            if name in request.DESCRIPTOR.fields_by_name:
+            if isinstance(request, pb.GenerateRequest) and name in request.params.DESCRIPTOR.fields_by_name:
+                request.params.MergeFrom(_sampling_param(name, value))
+            else:
                 setattr(request, name, value)
-                continue
-            if name == "stop" and isinstance(value, str):
-                value = [value] if value else []
-            elif name == "choice" and (isinstance(value, str) or not value):
-                raise ValueError("give a list of at least one string")
-            elif name == "json_schema" and not isinstance(value, str):
-                value = json.dumps(value)
-            elif name == "top_k":
-                value = min(value, 2**63 - 1)
-            request.params.MergeFrom(pb.SamplingParams(**{name: value}))
     return request
+
+
+def _sampling_param(name: str, value: Any) -> pb.SamplingParams:
+    if name == "stop" and isinstance(value, str):
+        value = [value] if value else []
+    elif name == "choice" and (isinstance(value, str) or not value):
+        raise ValueError("give a list of at least one string")
+    elif name == "json_schema" and not isinstance(value, str):
+        value = json.dumps(value)
+    elif name == "top_k":
+        value = min(value, 2**63 - 1)
+    return pb.SamplingParams(**{name: value})
+
+
+def _choose_tools(chat: pb.Chat, choice: Any) -> None:
+    if not isinstance(choice, str):
+        if choice.get("type") != "allowed_tools":
+            chat.tool_name = _function_name(choice)
+            return
+        allowed = choice["allowed_tools"]
+        chat.allowed_tools.extend(map(_function_name, allowed["tools"]))
+        if not chat.allowed_tools:  # In the request, an empty list allows them all.
+            raise ValueError("allowed_tools needs at least one tool")
+        choice = allowed.get("mode", "auto")
+    if choice not in _TOOL_CHOICES:
+        raise ValueError("use auto, none, required, a named function or allowed_tools")
+    chat.tool_choice = _TOOL_CHOICES[choice]
+
+
+def _function_name(tool: Mapping[str, Any]) -> Any:
+    if tool.get("type", "function") != "function" or not tool["function"]["name"]:
+        raise ValueError("as an object, it must have the type function and a name")
+    return tool["function"]["name"]
 
 
 def _message(message: Mapping[str, Any]) -> pb.ChatMessage:
     content = message.get("content")
     if isinstance(content, list):
-        if any(part["type"] != "text" for part in content):
+        if any(part["type"] not in ("text", "refusal") for part in content):
             raise ValueError("only text content is supported")
-        content = "\n".join(part["text"] for part in content)
+        content = "\n".join(part[part["type"]] for part in content)
     calls = [
         pb.ToolCall(
             id=call.get("id"), name=call["function"]["name"], arguments=_json(call["function"].get("arguments"))
@@ -163,7 +249,8 @@ def _message(message: Mapping[str, Any]) -> pb.ChatMessage:
     ]
     return pb.ChatMessage(
         role=message["role"],
-        content=content,
+        content=message.get("refusal") if content is None else content,
+        reasoning=message.get("reasoning") or message.get("reasoning_content"),
         name=message.get("name"),
         tool_calls=calls,
         tool_call_id=message.get("tool_call_id"),

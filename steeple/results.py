@@ -1,19 +1,27 @@
 """Plain objects for what the server returns."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from google.protobuf.message import Message
 
 from steeple.v1 import inference_pb2 as pb
+
+ResultT = TypeVar("ResultT")
 
 
 class FinishReason(StrEnum):
     STOP = "stop"
     LENGTH = "length"
     TOOL_CALLS = "tool_calls"
+
+
+class ModelKind(StrEnum):
+    GENERATE = "generate"
+    EMBED = "embed"
+    RERANK = "rerank"
 
 
 def fields_of(message: Message) -> dict[str, Any]:
@@ -24,11 +32,18 @@ def fields_of(message: Message) -> dict[str, Any]:
     }
 
 
+def _plain(kind: type[ResultT], message: Message, **converted: Any) -> ResultT:
+    """A dataclass with the message's fields of the same names, or with those in `converted`."""
+    values = fields_of(message) | converted
+    return kind(**{item.name: values[item.name] for item in fields(kind)})  # type: ignore[arg-type]
+
+
 @dataclass(frozen=True)
 class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -62,6 +77,7 @@ class Timings:
     attempt: int = 0
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
+    model: str | None = None
 
 
 @dataclass(frozen=True)
@@ -96,8 +112,21 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class ToolCallDelta:
+    """A piece of a choice's call number `index`. The first has the id and the name, and any may add to `arguments`."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
 class Chunk:
-    """What is new in choice `index`. Its last chunk has a finish reason, usage and timings."""
+    """What is new in choice `index`: reasoning, then text, then pieces of calls.
+
+    A call also appears whole in `tool_calls`, once complete. The last chunk has a finish reason, usage and timings.
+    """
 
     request_id: str
     index: int
@@ -109,6 +138,9 @@ class Chunk:
     finish_reason: FinishReason | None
     usage: Usage | None
     timings: Timings | None
+    reasoning: str = ""
+    tool_call_deltas: list[ToolCallDelta] = field(default_factory=list)
+    stop_string: str | None = None
 
     @classmethod
     def from_proto(cls, message: pb.GenerateResponse) -> Self:
@@ -120,10 +152,13 @@ class Chunk:
             list(message.token_ids),
             [Logprobs.from_proto(entry) for entry in message.logprobs],
             [Logprobs.from_proto(entry) for entry in message.prompt_logprobs],
-            [ToolCall(**fields_of(call)) for call in message.tool_calls],
+            [_plain(ToolCall, call) for call in message.tool_calls],
             FinishReason[pb.FinishReason.Name(reason).removeprefix("FINISH_REASON_")] if reason else None,
-            Usage(**fields_of(message.usage)) if reason else None,
-            Timings(**fields_of(message.timings)) if reason else None,
+            _plain(Usage, message.usage) if reason else None,
+            _plain(Timings, message.timings) if reason else None,
+            message.reasoning,
+            [ToolCallDelta(piece.index, piece.id, piece.name, piece.arguments) for piece in message.tool_call_deltas],
+            message.stop_string or None,
         )
 
 
@@ -142,6 +177,19 @@ class Completion:
     usage: Usage
     timings: Timings
     choices: "list[Completion]" = field(default_factory=list, repr=False)
+    reasoning: str = ""
+    tool_call_deltas: list[ToolCallDelta] = field(default_factory=list, repr=False)
+    stop_string: str | None = None
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """This reply as the assistant's turn, to add to the messages of the next `chat`."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        extras = {name: value for name, value in (("reasoning", self.reasoning), ("tool_calls", calls)) if value}
+        return {"role": "assistant", "content": self.text, **extras}
 
     @classmethod
     def from_chunks(cls, chunks: Iterable[Chunk]) -> "Completion":
@@ -155,10 +203,79 @@ class Completion:
     def _join(cls, chunks: list[Chunk]) -> Self:
         joined: dict[str, Any] = {
             name: [item for chunk in chunks for item in getattr(chunk, name)]
-            for name in ("token_ids", "logprobs", "prompt_logprobs", "tool_calls")
+            for name in ("token_ids", "logprobs", "prompt_logprobs", "tool_calls", "tool_call_deltas")
         }
         joined["text"] = "".join(chunk.text for chunk in chunks)
+        joined["reasoning"] = "".join(chunk.reasoning for chunk in chunks)
         return cls(**vars(chunks[-1]) | joined)
+
+
+@dataclass(frozen=True)
+class _Encoded:
+    """What every reply of an encoder has."""
+
+    usage: Usage
+    timings: Timings
+
+    @classmethod
+    def _with(cls, message: Any, **own: Any) -> Self:
+        return cls(_plain(Usage, message.usage), _plain(Timings, message.timings), **own)
+
+
+@dataclass(frozen=True)
+class Embeddings(_Encoded):
+    """A vector for each input, in order."""
+
+    vectors: list[list[float]]
+
+    @classmethod
+    def from_proto(cls, message: pb.EmbedResponse) -> Self:
+        return cls._with(message, vectors=[list(vector.values) for vector in message.vectors])
+
+
+@dataclass(frozen=True)
+class RankedDocument:
+    index: int
+    score: float
+
+
+@dataclass(frozen=True)
+class Ranking(_Encoded):
+    """The documents by their index in the request, best first."""
+
+    results: list[RankedDocument]
+
+    @classmethod
+    def from_proto(cls, message: pb.RerankResponse) -> Self:
+        return cls._with(message, results=[_plain(RankedDocument, result) for result in message.results])
+
+
+@dataclass(frozen=True)
+class Scores(_Encoded):
+    """A score for each pair, in order. Higher is better."""
+
+    scores: list[float]
+
+    @classmethod
+    def from_proto(cls, message: pb.ScoreResponse) -> Self:
+        return cls._with(message, scores=list(message.scores))
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    name: str
+    kind: ModelKind
+    revision: str
+    ready: bool
+    max_model_len: int
+    vocab_size: int
+    num_waiting: int
+    aliases: list[str]
+
+    @classmethod
+    def from_proto(cls, message: pb.ModelStatus) -> Self:
+        kind = pb.ModelKind.Name(message.kind or pb.MODEL_KIND_GENERATE).removeprefix("MODEL_KIND_")
+        return _plain(cls, message, kind=ModelKind[kind], aliases=list(message.aliases))
 
 
 @dataclass(frozen=True)
@@ -178,10 +295,14 @@ class WorkerStatus:
     num_migrations: int
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    model: str = ""
+    revision: str = ""
 
 
 @dataclass(frozen=True)
 class Status:
+    """`model` is the one asked for, or else the one that generates by default. The next two fields describe it."""
+
     ready: bool
     model: str
     max_model_len: int
@@ -189,9 +310,9 @@ class Status:
     num_waiting: int
     workers: list[WorkerStatus]
     has_scheduler: bool
+    models: list[ModelStatus] = field(default_factory=list)
 
     @classmethod
     def from_proto(cls, message: pb.GetStatusResponse) -> Self:
-        values = fields_of(message)
-        values["workers"] = [WorkerStatus(**fields_of(worker)) for worker in message.workers]
-        return cls(**values)
+        workers = [_plain(WorkerStatus, worker) for worker in message.workers]
+        return _plain(cls, message, workers=workers, models=[ModelStatus.from_proto(model) for model in message.models])

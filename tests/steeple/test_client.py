@@ -183,3 +183,15 @@ def test_pings_keep_a_silent_call_alive_and_large_messages_pass_every_hop(stack)
         started = time.monotonic()
         assert client.generate([1], max_tokens=1).token_ids == expected_output([1], 1)
         assert time.monotonic() - started > 6
+
+
+def test_many_prompts_may_be_chats_and_may_fail_in_place(fake_server, client):
+    prompts, options = [HI, [-1], [None], [2]], {"max_tokens": 3, "return_exceptions": True}
+
+    async def use_async():
+        async with AsyncClient(fake_server.gateway.address) as client:
+            return await client.generate_many(prompts, **options)
+
+    for chat, refused, unsendable, ids in (client.generate_many(prompts, **options), asyncio.run(use_async())):
+        assert (chat.token_ids, ids.token_ids) == (expected_output(client.tokenize(HI), 3), expected_output([2], 3))
+        assert "token id -1" in str(refused) and isinstance(unsendable, InvalidRequestError)
