@@ -185,7 +185,7 @@ def _listed(items: str | Sequence[Any]) -> Sequence[Any]:
 
 
 def _text_or_ids(prompt: Prompt) -> dict[str, Any]:
-    return {"text": prompt} if isinstance(prompt, str) else {"token_ids": pb.TokenIds(ids=prompt)}
+    return {"text": prompt} if isinstance(prompt, str) else {"token_ids": pb.TokenIds(ids=list(prompt))}
 
 
 def _with_options(request: RequestT, options: Mapping[str, Any], known: type) -> RequestT:

@@ -32,7 +32,7 @@ def fields_of(message: Message) -> dict[str, Any]:
     }
 
 
-def _plain(kind: type[ResultT], message: Message, **converted: Any) -> ResultT:
+def _plain(kind: type[ResultT], message: Message, /, **converted: Any) -> ResultT:
     """A dataclass with the message's fields of the same names, or with those in `converted`."""
     values = fields_of(message) | converted
     return kind(**{item.name: values[item.name] for item in fields(kind)})  # type: ignore[arg-type]
