@@ -6,11 +6,14 @@ import os
 import platform
 import re
 import secrets
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
+from itertools import product
 from pathlib import Path
+from random import Random
 from statistics import median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from rich.console import Console
@@ -19,8 +22,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from steeple.common.settings import flag
-from steeple_cli.bench.workloads import CHAT, LATENCIES, STANDARD, Group, Workload
+from steeple_cli.bench.workloads import CHAT, EMBED, LATENCIES, STANDARD, Group, Workload
 from steeple_cli.flags import build, parameters
+
+if TYPE_CHECKING:
+    from steeple_cli.bench.targets import Target
 
 SCHEMA_VERSION = 1
 # The label, and what to multiply by.
@@ -28,11 +34,13 @@ FIGURES = {
     "decode_tokens_per_second": ("decode tokens/s", 1),
     "output_tokens_per_second": ("output tokens/s", 1),
     "prompt_tokens_per_second": ("prompt tokens/s", 1),
+    "passages_per_second": ("passages/s", 1),
     "seconds": ("seconds", 1),
     "ttft_seconds": ("first token, s", 1),
     "itl_seconds": ("inter-token, ms", 1000),
     "longest_pause_seconds": ("longest pause, s", 1),
 }
+NAMED = STANDARD | CHAT | {EMBED.name: EMBED}
 # Servers differ in the filters that they apply unless told otherwise.
 NO_FILTERS = {"top_k": 0, "top_p": 1, "min_p": 0}
 
@@ -42,7 +50,7 @@ class BenchSettings:
     runs: int = flag(3, "Runs of each workload on each server.", minimum=1)
     output: Path | None = flag(None, "Save every run, with its token times, as JSON.")
     api_key: str | None = flag(None, "The servers' key.")
-    served_model_name: str | None = flag(None, "The model to ask for. [default: each server's first]")
+    served_model_name: str | None = flag(None, "The model to ask for. [default: each server's first of the right kind]")
     vocab_size: int | None = flag(
         None, "Prompt ids stay below this. [default: 32000, or less if gRPC says so]", minimum=2
     )
@@ -72,8 +80,8 @@ class Custom:
     "-w",
     "names",
     multiple=True,
-    type=click.Choice([*STANDARD, *CHAT, "custom"]),
-    help="May be repeated. edit, answer and chat send real text, and the others random token ids. "
+    type=click.Choice([*NAMED, "custom"]),
+    help="May be repeated. edit, answer, chat and embed send real text, and the others random token ids. "
     "[default: solo to prefix, or custom if any of its flags is given]",
 )
 def bench(servers: tuple[str, ...], names: tuple[str, ...], **values: Any) -> None:
@@ -86,7 +94,7 @@ def bench(servers: tuple[str, ...], names: tuple[str, ...], **values: Any) -> No
     if customized and names and "custom" not in names:
         raise click.UsageError("lengths, concurrency and rate apply only to --workload custom")
     names = names or (("custom",) if customized else tuple(STANDARD))
-    workloads = [(STANDARD | CHAT).get(name) or custom.workload() for name in dict.fromkeys(names)]
+    workloads = [NAMED.get(name) or custom.workload() for name in dict.fromkeys(names)]
     if settings.temperature:
         sampling = {"temperature": settings.temperature, **NO_FILTERS}
         workloads = [replace(workload, sampling=sampling) for workload in workloads]
@@ -124,27 +132,29 @@ def _named(server: str) -> tuple[str, str]:
 async def _run_all(
     settings: BenchSettings, urls: dict[str, str], workloads: list[Workload], results: dict[str, Any]
 ) -> None:
-    from steeple_cli.bench.load import figures, run_workload
     from steeple_cli.bench.targets import DEFAULT_VOCAB_SIZE, open_target
 
     vocab_size = settings.vocab_size or DEFAULT_VOCAB_SIZE
-    for url in urls.values():
-        async with open_target(url, settings.api_key, settings.served_model_name) as target:
-            vocab_size = settings.vocab_size or min(vocab_size, target.vocab_size)
+    for url, kind in product(urls.values(), {workload.kind for workload in workloads}):
+        async with open_target(url, settings.api_key, settings.served_model_name, kind) as target:
+            if kind == "generate":
+                vocab_size = settings.vocab_size or min(vocab_size, target.vocab_size)
     total = settings.runs * len(urls) * sum(group.count for workload in workloads for group in workload.groups)
     # Redrawn only when a request ends, since the client may share its cores with the servers.
     with Progress(console=Console(stderr=True), auto_refresh=False, transient=True) as progress:
         bar = progress.add_task("requests", total=total)
+
+        def advance(count: int = 1) -> None:
+            progress.update(bar, advance=count, refresh=True)
+
         for run in range(settings.runs):
             for workload in workloads:
                 # Every server gets the same prompts, and they take turns at going first.
                 for name in list(urls)[:: -1 if run % 2 else 1]:
-                    async with open_target(urls[name], settings.api_key, settings.served_model_name) as target:
+                    opened = open_target(urls[name], settings.api_key, settings.served_model_name, workload.kind)
+                    async with opened as target:
                         seed = f"{results['seed']}/{run}/{workload.name}"
-                        traces = await run_workload(
-                            target, workload, vocab_size, seed, lambda: progress.update(bar, advance=1, refresh=True)
-                        )
-                    found = figures(traces)
+                        found, traces = await _measure(target, workload, vocab_size, seed, advance)
                     entry = {"run": run, "workload": workload.name, "server": name, "model": target.model}
                     results["runs"].append(entry | {"figures": found, "requests": [asdict(trace) for trace in traces]})
                     label, scale = FIGURES[workload.figures[0]]
@@ -152,6 +162,20 @@ async def _run_all(
                     progress.console.print(
                         Text(f"run {run + 1}/{settings.runs}  {workload.name}  {name}: {label} {value}")
                     )
+
+
+async def _measure(
+    target: "Target", workload: Workload, vocab_size: int, seed: str, advance: Callable[..., None]
+) -> tuple[dict[str, float | None], list[Any]]:
+    """The figures, and a trace of each request."""
+    from steeple_cli.bench.embedding import draw_passages, embed_all, embedding_figures
+    from steeple_cli.bench.load import figures, run_workload
+
+    if workload.kind == "embed":
+        requests = await embed_all(target, draw_passages(workload.groups[0].count, Random(seed)), advance)
+        return embedding_figures(requests), requests
+    traces = await run_workload(target, workload, vocab_size, seed, advance)
+    return figures(traces), traces
 
 
 def _table(workloads: list[Workload], servers: list[str], runs: list[dict[str, Any]]) -> Table:

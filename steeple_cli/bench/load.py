@@ -1,17 +1,19 @@
 """Runs one workload once, and works out its figures."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 from math import inf
 from random import Random
 from statistics import fmean, median
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 from steeple_cli.bench.targets import BenchError, Target
 from steeple_cli.bench.workloads import Call, Workload, draw_calls
+
+T = TypeVar("T")
 
 # Chunks that follow each other this closely count as one group of tokens.
 TOGETHER_SECONDS = 0.002
@@ -50,10 +52,16 @@ async def run_workload(
         prompt_len = 0 if is_chat else len(call.prompt)
         return Trace(call.group, sent - began, [time - began for time in times], count, prompt_len, is_chat)
 
-    tasks = []
+    requests = []
     for call in calls:
         own_seed = {"seed": rng.getrandbits(31)} if workload.sampling.get("temperature") else {}
-        tasks.append(asyncio.create_task(one(call, {**own_seed, **workload.sampling})))
+        requests.append(one(call, {**own_seed, **workload.sampling}))
+    return await all_or_none(requests)
+
+
+async def all_or_none(requests: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """The first failure cancels the rest."""
+    tasks = [asyncio.create_task(request) for request in requests]
     try:
         return await asyncio.gather(*tasks)
     finally:

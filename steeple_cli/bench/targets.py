@@ -1,7 +1,7 @@
 """The servers under test: any OpenAI-compatible URL, or a Steeple gateway over gRPC."""
 
 import json
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from time import perf_counter
 from typing import Any, Protocol
@@ -29,6 +29,9 @@ class Target(Protocol):
     async def chat(self, message: str, max_tokens: int, **sampling: Any) -> tuple[list[float], int]:
         """The same for a reply to a user's message, which may end early. The count is 0 if the server gives none."""
 
+    async def embed(self, texts: Sequence[str]) -> int:
+        """How many tokens the server read, having cut any text that was too long. 0 if it does not say."""
+
 
 class GrpcTarget:
     def __init__(self, client: AsyncClient, model: str, vocab_size: int) -> None:
@@ -36,11 +39,15 @@ class GrpcTarget:
 
     async def complete(self, prompt: list[int], output_len: int, **sampling: Any) -> tuple[list[float], int]:
         options: dict[str, Any] = {"max_tokens": output_len, "temperature": 0, "ignore_eos": True} | sampling
-        return await _token_times(self._client.stream(prompt, **options))
+        return await _token_times(self._client.stream(prompt, model=self.model, **options))
 
     async def chat(self, message: str, max_tokens: int, **sampling: Any) -> tuple[list[float], int]:
         options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": 0} | sampling
-        return await _token_times(self._client.stream_chat([{"role": "user", "content": message}], **options))
+        messages = [{"role": "user", "content": message}]
+        return await _token_times(self._client.stream_chat(messages, model=self.model, **options))
+
+    async def embed(self, texts: Sequence[str]) -> int:
+        return (await self._client.embed(texts, model=self.model, truncate_prompt_tokens=-1)).usage.prompt_tokens
 
 
 async def _token_times(chunks: AsyncIterable[Chunk]) -> tuple[list[float], int]:
@@ -67,6 +74,15 @@ class HttpTarget:
         body = {"messages": [{"role": "user", "content": message}], "max_tokens": max_tokens}
         times, count = await self._stream("chat/completions", body | sampling)
         return times, count or 0
+
+    async def embed(self, texts: Sequence[str]) -> int:
+        body = {"model": self.model, "input": texts, "encoding_format": "base64", "truncate_prompt_tokens": -1}
+        async with self._session.post(f"{self._base}/embeddings", json=body) as response:
+            await _require_ok(response)
+            reply = await response.json()
+        if len(reply["data"]) != len(texts):
+            raise BenchError(f"it gave {len(reply['data'])} vectors for {len(texts)} texts")
+        return int((reply.get("usage") or {}).get("prompt_tokens", 0))
 
     async def _stream(self, route: str, options: dict[str, Any]) -> tuple[list[float], int | None]:
         body = {"model": self.model, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
@@ -102,16 +118,28 @@ async def _require_ok(response: aiohttp.ClientResponse) -> None:
         raise BenchError(f"HTTP {response.status}: {(await response.text(errors='replace'))[:300]!r}")
 
 
+def _first_of_kind(kinds: dict[str, str], wanted: str) -> str:
+    for name, kind in kinds.items():
+        if kind == wanted:
+            return name
+    raise BenchError(f"it has no model that can {wanted}")
+
+
 @asynccontextmanager
-async def open_target(url: str, api_key: str | None = None, model: str | None = None) -> AsyncIterator[Target]:
-    """Failures inside come out as a BenchError that names the server."""
+async def open_target(
+    url: str, api_key: str | None = None, model: str | None = None, kind: str = "generate"
+) -> AsyncIterator[Target]:
+    """Failures inside come out as a BenchError that names the server. The default model is its first of that kind."""
     scheme, _, address = url.partition("://")
     try:
         if scheme in ("grpc", "grpcs"):
             async with AsyncClient(address, api_key=api_key, tls=Tls() if scheme == "grpcs" else None) as client:
-                status = await client.status(timeout=30)
-                if not status.ready or model not in (None, status.model):
-                    raise BenchError(f"it serves {status.model}" if status.ready else "it is not ready")
+                status = await client.status(model=model, timeout=30)
+                if model is None and status.models:
+                    first = _first_of_kind({served.name: served.kind for served in status.models}, kind)
+                    status = await client.status(model=first, timeout=30)
+                if not status.ready:
+                    raise BenchError("it is not ready")
                 yield GrpcTarget(client, status.model, status.vocab_size)
         elif scheme in ("http", "https"):
             base = url.rstrip("/").removesuffix("/v1") + "/v1"
@@ -124,7 +152,9 @@ async def open_target(url: str, api_key: str | None = None, model: str | None = 
                 if model is None:
                     async with session.get(f"{base}/models") as response:
                         await _require_ok(response)
-                        model = (await response.json())["data"][0]["id"]
+                        cards = (await response.json())["data"]
+                    # Other servers do not say what their models do.
+                    model = _first_of_kind({card["id"]: card.get("kind", kind) for card in cards}, kind)
                 yield HttpTarget(session, base, model)
         else:
             raise BenchError("a server's URL starts with http://, https://, grpc:// or grpcs://")

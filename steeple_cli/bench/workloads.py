@@ -40,6 +40,8 @@ class Workload:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     # User messages to send in place of token ids. A group's output_len is then only a cap.
     messages: tuple[str, ...] = ()
+    # The kind of model that it needs. For "embed", the one group counts passages.
+    kind: str = "generate"
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,9 @@ STANDARD = {
         Workload("prefix", (Group(8, 32, 32),), ("seconds", *LATENCIES), prefix_len=2048),
     )
 }
+EMBED = Workload(
+    "embed", (Group(1000, 0, 0),), ("passages_per_second", "prompt_tokens_per_second"), concurrency=4, kind="embed"
+)
 # No time to first token, since a prefix cache has these prompts from the second run on.
 CHAT_FIGURES = ("decode_tokens_per_second", "itl_seconds", "longest_pause_seconds")
 
