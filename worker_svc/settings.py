@@ -1,7 +1,8 @@
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
-from steeple.common.settings import SchedulerClientSettings, flag, port_flag
+from steeple.common.settings import SchedulerClientSettings, flag, port_flag, upstream_names
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 DEVICES = ("auto", "cpu", "cuda", "spyre", "spyre-eager")
@@ -11,6 +12,8 @@ GPU_MEMORY_UTILIZATION = 0.9
 @dataclass(frozen=True)
 class WorkerSettings(SchedulerClientSettings):
     """Where a default is None, the device and the model decide."""
+
+    compile_only: ClassVar[bool] = False
 
     model: str = flag(DEFAULT_MODEL, "A name on the Hugging Face hub, a folder, a .gguf file, or NAME:Q4_K_M.")
     port: int = port_flag(0, "gRPC port for the scheduler to call. 0 picks a free one.")
@@ -65,3 +68,24 @@ class WorkerSettings(SchedulerClientSettings):
     replace: bool = flag(False, "Take over the model's name if other weights are serving it.")
     chat_template: Path | None = flag(None, "A Jinja file to use in place of the model's chat template.")
     tool_call_parser: str | None = flag(None, "How the model writes tool calls. [default: as its template shows]")
+    compile_cache: Path | None = flag(None, "On Spyre, a folder that keeps the compiled programs for later starts.")
+    require_precompiled: bool = flag(
+        False,
+        "On Spyre, fail rather than compile a program that --compile-cache lacks.",
+        aliases=upstream_names("REQUIRE_PRECOMPILED_DECODERS"),
+    )
+    max_load_processes: int = flag(
+        0,
+        "On Spyre, the ranks that may load or compile at once, to save host memory. 0 is all.",
+        minimum=0,
+        aliases=upstream_names("MAX_LOAD_PROCESSES"),
+    )
+
+
+@dataclass(frozen=True)
+class CompileSettings(WorkerSettings):
+    """Those of `steeple compile`: a Spyre worker that needs no card, and ends after its warm-up."""
+
+    compile_only: ClassVar[bool] = True
+
+    device: str = flag("spyre", "What the programs are for.", choices=("spyre",))
