@@ -1,1 +1,1 @@
-"""The HTTP front, which speaks the OpenAI API."""
+"""The dialect of OpenAI's chat and completions, with vLLM's additions."""

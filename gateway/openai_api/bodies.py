@@ -2,60 +2,18 @@
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
-from pydantic_core import from_json
+from pydantic import Field, create_model
 
+from gateway.http_front.body import MAX_ITEMS as MAX_ITEMS
+from gateway.http_front.body import Body, Ids, Objects, Texts, fail_fast
+from gateway.http_front.generating import GeneratingBody
 from steeple.connection import MAX_REQUEST_BYTES
 from steeple.errors import InvalidRequestError
 from steeple.options import Options, blaming, chat_request, prompt_request, tokenize_request
 from steeple.v1 import inference_pb2 as pb
 
 MAX_PROMPTS = 2048
-MAX_ITEMS = 10_000
-# Each parses to a hundred bytes or more, and all streams stand still while a body is parsed.
-MAX_BRACKETS = 500_000
-_COUNTED = ("logit_bias", "messages", "tools")
 COMPLETION_MAX_TOKENS = 16
-
-# Without this, a long list of wrong items makes an error for each.
-_fail_fast = Field(fail_fast=True)
-Ids = Annotated[list[int], _fail_fast]
-Texts = Annotated[list[str], _fail_fast]
-Objects = Annotated[list[dict[str, Any]], _fail_fast]
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _screen(cls, data: Any) -> Any:
-        """Stops at the first fault of a huge object. A field that is not supported asks for nothing if it is null."""
-        if not isinstance(data, dict):
-            return data
-        known = {field.alias or name for name, field in cls.model_fields.items()}
-        for name, value in data.items():
-            if value is not None and name not in known:
-                raise InvalidRequestError(f"{name[:60]}: this field is not supported")
-            if name in _COUNTED and isinstance(value, dict | list) and len(value) > MAX_ITEMS:
-                raise InvalidRequestError(f"{name} has {len(value)} entries; the limit is {MAX_ITEMS}")
-        return {name: data[name] for name in known & data.keys()}
-
-    @classmethod
-    def parse(cls, data: bytes) -> Self:
-        if (count := data.count(b"[") + data.count(b"{")) > MAX_BRACKETS:
-            raise InvalidRequestError(f"the body has {count} opening brackets; the limit is {MAX_BRACKETS}")
-        try:
-            content = from_json(data.decode("utf-8-sig"), allow_inf_nan=False)
-        except ValueError as error:
-            raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
-        try:
-            return cls.model_validate(content)
-        except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            # The rest of a location names the members of a union, such as list[int].
-            names = [str(part)[:60] for part in first["loc"] if "[" not in str(part) and part not in ("str", "int")]
-            raise InvalidRequestError(f"{'.'.join(names) or 'the body'}: {first['msg']}") from None
 
 
 class StreamOptions(Body):
@@ -118,12 +76,11 @@ else:
     OptionFields = create_model("OptionFields", __base__=Body, **_FIELDS)
 
 
-class GenerationBody(Hints, ReplyFields, OptionFields):
+class GenerationBody(Hints, ReplyFields, GeneratingBody, OptionFields):
     # Options, with the types that JSON has for them.
     stop: str | Texts | None = None
     stop_token_ids: Ids | None = None
     logit_bias: dict[str, float] | None = None
-    request_id: str | None = None
     # Other words for options.
     max_completion_tokens: int | None = None
     response_format: ResponseFormat | None = None
@@ -132,12 +89,7 @@ class GenerationBody(Hints, ReplyFields, OptionFields):
     guided_regex: str | None = None
     guided_choice: Texts | None = None
 
-    def requests(self) -> list[pb.GenerateRequest]:
-        """One for each prompt. The first has the options of them all."""
-        raise NotImplementedError
-
     def for_reply(self) -> Self:
-        """A copy with only what shapes the reply, which is small enough to keep while the model runs."""
         kept = (*ReplyFields.model_fields, "echo", "logprobs")
         return self.model_construct(**{name: value for name, value in self if name in kept})
 
@@ -171,7 +123,7 @@ class GenerationBody(Hints, ReplyFields, OptionFields):
 
 
 class CompletionBody(GenerationBody):
-    prompt: str | Ids | Texts | Annotated[list[Ids], _fail_fast]
+    prompt: str | Ids | Texts | Annotated[list[Ids], fail_fast]
     echo: bool | None = None
     logprobs: int | None = None
     best_of: int | None = None
@@ -206,7 +158,7 @@ class ChatBody(GenerationBody):
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
-    modalities: Annotated[list[Literal["text"]], _fail_fast] | None = None
+    modalities: Annotated[list[Literal["text"]], fail_fast] | None = None
 
     def requests(self) -> list[pb.GenerateRequest]:
         options = self._options()

@@ -3,7 +3,8 @@
 from collections import Counter
 from functools import cached_property
 
-from gateway.openai_api.replies import Json, Reply, token_text
+from gateway.http_front.body import Json
+from gateway.openai_api.replies import Reply, token_text
 from steeple.v1 import inference_pb2 as pb
 
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain
 
+from gateway.http_front.body import Json
 from gateway.openai_api.bodies import CompletionBody
-from gateway.openai_api.replies import Json, Reply, token_text
+from gateway.openai_api.replies import Reply, token_text
 from steeple.v1 import inference_pb2 as pb
 
 

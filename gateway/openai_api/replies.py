@@ -1,27 +1,27 @@
 """Writes GenerateResponses as OpenAI's objects, whole or chunk by chunk. Each route adds its own content."""
 
-import json
 import time
-from abc import ABC, abstractmethod
-from typing import Any
+from abc import abstractmethod
 
 import pydantic_core
 
 from gateway.generation import Generation
+from gateway.http_front import generating
+from gateway.http_front.body import Json, to_json
 from gateway.openai_api.bodies import CompletionBody, GenerationBody
 from gateway.order import Order
 from gateway.threads import Threads
 from gateway.vocabulary import Vocabulary
-from steeple.errors import InvalidRequestError
+from steeple.errors import InvalidRequestError, SteepleError
 from steeple.results import fields_of
 from steeple.v1 import inference_pb2 as pb
 
-Json = dict[str, Any]
 FINISH_REASONS = {
     pb.FINISH_REASON_STOP: "stop",
     pb.FINISH_REASON_LENGTH: "length",
     pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
+_DONE = b"data: [DONE]\n\n"
 # An unstreamed reply is held until it is complete. Its values are its logprobs and its echoed tokens.
 MAX_WHOLE_VALUES = 1 << 20
 MAX_WHOLE_BYTES, MAX_ECHOED_BYTES = 128 << 20, 16 << 20
@@ -31,31 +31,16 @@ _TOO_MANY_VALUES = (
 )
 
 
-def check_whole_size(body: GenerationBody, params: pb.SamplingParams, orders: list[Order]) -> None:
-    """Without max_tokens, most answers end long before the context does, so those are counted as they come."""
-    num_values = 0
-    if isinstance(body, CompletionBody) and body.echo:
-        num_values += sum(order.prompt_len for order in orders)
-    if params.HasField("logprobs"):
-        num_values += len(orders) * params.max_tokens * (1 + params.logprobs)
-    if num_values > MAX_WHOLE_VALUES:
-        raise InvalidRequestError(_TOO_MANY_VALUES)
-
-
-def to_json(content: Json) -> bytes:
-    # ASCII only: in a stream, some clients would take a raw U+2028 for the end of the line.
-    return json.dumps(content, separators=(",", ":"), default=list).encode()
-
-
-class Reply(ABC):
+class Reply(generating.Reply):
     ID_PREFIX: str
     WHOLE_OBJECT: str
     CHUNK_OBJECT: str
+    _body: GenerationBody
 
     def __init__(
         self, body: GenerationBody, requests: list[pb.GenerateRequest], generation: Generation, vocabulary: Vocabulary
     ) -> None:
-        self._body, self._requests, self._generation, self._vocabulary = body, requests, generation, vocabulary
+        super().__init__(body, requests, generation, vocabulary)
         self._per_prompt = len(generation.choices) // len(requests)
         self._head = {
             "id": f"{self.ID_PREFIX}-{generation.request_id}",
@@ -66,6 +51,17 @@ class Reply(ABC):
         self._prompt_tokens = sum(choice.order.prompt_len for choice in generation.choices) // self._per_prompt
         self._completion_tokens = self._cached_tokens = 0
         self._begun: set[int] = set()
+
+    @staticmethod
+    def check_whole_size(body: generating.GeneratingBody, params: pb.SamplingParams, orders: list[Order]) -> None:
+        """Without max_tokens, most answers end long before the context does, so those are counted as they come."""
+        num_values = 0
+        if isinstance(body, CompletionBody) and body.echo:
+            num_values += sum(order.prompt_len for order in orders)
+        if params.HasField("logprobs"):
+            num_values += len(orders) * params.max_tokens * (1 + params.logprobs)
+        if num_values > MAX_WHOLE_VALUES:
+            raise InvalidRequestError(_TOO_MANY_VALUES)
 
     async def whole(self, threads: Threads) -> bytes:
         firsts = [
@@ -108,13 +104,22 @@ class Reply(ABC):
         return b'%s,"choices":[%s]}' % (rest[:-1], b",".join(choices))
 
     def echo_size(self, response: pb.GenerateResponse) -> int:
-        """About how large a chunk is that repeats its prompt, and 0 for any other."""
         if response.index in self._begun or not (num_tokens := self._echoed_tokens(response.index)):
             return 0
         return num_tokens + response.ByteSize()
 
     def _echoed_tokens(self, index: int) -> int:
         return 0
+
+    def events(self, response: pb.GenerateResponse) -> bytes:
+        return _event(self.chunk(response))
+
+    def last_events(self) -> bytes:
+        usage = self.usage_chunk()
+        return (_event(usage) if usage else b"") + _DONE
+
+    def error_events(self, error: SteepleError) -> bytes:
+        return _event(self._body.error_json(error)) + _DONE
 
     def chunk(self, response: pb.GenerateResponse) -> Json:
         chunk: Json = self._head | {"choices": [self._choice(response)]}
@@ -157,3 +162,7 @@ class Reply(ABC):
 
 def token_text(token: pb.TokenLogprob) -> str:
     return token.piece.decode(errors="replace") or f"token_id:{token.token_id}"
+
+
+def _event(content: Json) -> bytes:
+    return b"data: %s\n\n" % to_json(content)

@@ -1,0 +1,1 @@
+"""The HTTP front: what all its dialects share. `app.py` has the routes."""

@@ -1,0 +1,103 @@
+"""The application: the API key, the POST routes of `routes.py`, and the few GET routes."""
+
+import time
+
+import structlog
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import JSONResponse, PlainTextResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from gateway.http_front.body import Body, Json
+from gateway.http_front.errors import error_body
+from gateway.http_front.exchange import Exchange, check_model, usable_id
+from gateway.http_front.routes import ROUTES, Route
+from gateway.metrics import all_metrics, note_error
+from gateway.request_path import RequestPath
+from gateway.settings import GatewaySettings
+from steeple.common.rpc import bearer_matches
+from steeple.errors import AuthenticationError, SteepleError
+
+log = structlog.get_logger()
+
+
+def build_app(path: RequestPath, settings: GatewaySettings) -> FastAPI:
+    started, api_key = int(time.time()), settings.api_key
+
+    async def authorize(request: Request) -> None:
+        if api_key and not bearer_matches(request.headers.get("authorization"), api_key):
+            raise AuthenticationError("the API key is missing or wrong")
+
+    app = FastAPI(title="Steeple", version="1", redoc_url=None)
+    api = APIRouter(dependencies=[Depends(authorize)])
+
+    def add(route: Route) -> None:
+        async def post(request: Request) -> Response:
+            exchange = Exchange(path, request, route.body)
+            try:
+                await authorize(request)
+                return await route.handle(exchange)
+            except SteepleError as error:
+                return _refuse(route.body, exchange.request_id, error)
+
+        # The handler reads the body itself, since FastAPI would read any size and parse it on the loop.
+        content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{route.body.__name__}"}}}
+        app.post(
+            route.path,
+            summary=route.summary,
+            openapi_extra={"requestBody": {"required": True, "content": content}},
+            responses={"4XX": {"description": "An error that names its cause."}},
+        )(post)
+
+    for route in ROUTES:
+        add(route)
+
+    @api.get("/v1/models/{name:path}")
+    async def model(name: str) -> Json:
+        await check_model(path, name)
+        card = {"id": path.link.model_name, "object": "model", "created": started, "owned_by": "steeple"}
+        return card | {"max_model_len": path.link.capacity.max_model_len}
+
+    @api.get("/v1/models")
+    async def models() -> Json:
+        return {"object": "list", "data": [await model(path.link.model_name)] if path.link.model_name else []}
+
+    @api.get("/metrics", response_class=PlainTextResponse)
+    def metrics() -> Response:
+        """For Prometheus."""
+        return Response(all_metrics(settings.metrics_from), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @app.get("/health")
+    async def health() -> Json:
+        """The gateway is alive."""
+        return {"status": "ok"}
+
+    @app.get("/ready", responses={503: {"description": "No worker can serve, or the gateway is stuck or draining."}})
+    async def ready() -> Response:
+        """A worker can serve."""
+        return JSONResponse({"ready": path.ready}, 200 if path.ready else 503)
+
+    @app.exception_handler(SteepleError)
+    async def refused(request: Request, error: SteepleError) -> Response:
+        return _refuse(Body, request.headers.get("x-request-id"), error)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        return JSONResponse(error_body(error.detail), error.status_code, error.headers)
+
+    @app.exception_handler(ClientDisconnect)
+    async def left_early(request: Request, error: ClientDisconnect) -> Response:
+        return Response(status_code=400)
+
+    app.include_router(api)
+    bodies = [(route.body, "validation") for route in ROUTES]
+    _, schemas = models_json_schema(bodies, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+    return app
+
+
+def _refuse(kind: type[Body], request_id: str | None, error: SteepleError) -> Response:
+    note_error(log.bind(request_id=usable_id(request_id)), "request_refused", error)
+    return kind.error_response(error)
