@@ -15,6 +15,7 @@ from steeple.common.ports import free_port
 from steeple.common.settings import StartupError
 from steeple.results import fields_of
 from steeple.v1.scheduler_pb2 import AnnounceRequest
+from worker_svc.model_flags import apply_model_flags
 from worker_svc.resources import usable_cores
 from worker_svc.service import WorkerService
 from worker_svc.settings import WorkerSettings
@@ -62,6 +63,7 @@ def serve(settings: WorkerSettings) -> None:
 
     checkpoint = open_checkpoint(settings)
     model = describe(checkpoint, settings.served_model_name or settings.model)
+    apply_model_flags(model, settings)
     draft = open_draft_checkpoint(settings, drafts.draft_model, model) if drafts and drafts.draft_model else None
     device = open_device(settings, checkpoint, draft)
     device.limits.speculates = drafts is not None
@@ -76,6 +78,7 @@ def serve(settings: WorkerSettings) -> None:
         model=model,
         limits=device.limits,
         timed_steps=device.warm_up(),
+        replaces=settings.replace,
     )
     speculator = None
     if drafts:
