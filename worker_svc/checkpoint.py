@@ -137,7 +137,7 @@ def open_checkpoint(settings: WorkerSettings) -> Checkpoint:
     else:
         checkpoint = _open_gguf(path if is_file else fetch_tagged(find_files(place, settings.revision), tag))
     check_weights(checkpoint)
-    return _rounded(checkpoint, settings.quantization) if settings.quantization else checkpoint
+    return rounded(checkpoint, settings.quantization) if settings.quantization else checkpoint
 
 
 def check_weights(checkpoint: Checkpoint) -> None:
@@ -209,12 +209,12 @@ def _open_gguf(path: Path) -> Checkpoint:
     return _holding(checkpoint, tensors, [identity, file.samples])
 
 
-def _rounded(checkpoint: Checkpoint, rounding: str) -> Checkpoint:
+def rounded(checkpoint: Checkpoint, rounding: str) -> Checkpoint:
     # FP8 is read as floats, so it can be rounded like them.
     if any(tensor.bits for tensor in checkpoint.tensors.values()):
         raise StartupError(f"--quantization is for floats, and this model is quantized: {checkpoint.quantization}")
-    rounded = replace(checkpoint, quantization=f"--quantization {rounding}", rounding=rounding)
-    return _holding(rounded, checkpoint.tensors, [checkpoint.fingerprint, rounding])
+    marked = replace(checkpoint, quantization=f"--quantization {rounding}", rounding=rounding)
+    return _holding(marked, checkpoint.tensors, [checkpoint.fingerprint, rounding])
 
 
 def _formats(tensors: Iterable[Stored]) -> str:

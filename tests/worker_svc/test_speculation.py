@@ -15,6 +15,7 @@ from scheduler_svc.core.timeline import Timeline
 from scheduler_svc.dispatcher import decode_result, encode_plan
 from steeple.common.settings import StartupError
 from steeple.results import fields_of
+from steeple.v1.scheduler_pb2 import TimedStep
 from steeple.v1.worker_pb2 import Sampling
 from tests.support.checkpoints import ids, write_checkpoint
 from tests.support.engine import TICKET, load
@@ -25,7 +26,7 @@ from worker_svc.sampling.sampler import Sampler
 from worker_svc.settings import WorkerSettings
 from worker_svc.speculation.draft_loading import open_draft_checkpoint
 from worker_svc.speculation.draft_model import DraftModel
-from worker_svc.speculation.guess import PassCost, best_depths
+from worker_svc.speculation.guess import Guess, PassCost, best_depths
 from worker_svc.speculation.lookup import Lookup
 from worker_svc.speculation.options import speculation_options
 from worker_svc.speculation.speculator import Speculator
@@ -40,7 +41,7 @@ OPTIONS = [
 ]
 PROMPTS = [ids(64) + ids(5 + 11 * index) for index in range(len(OPTIONS))]
 # As if only reading the weights took time, so that every likely draft is checked.
-FREE = PassCost(1, 0.001)
+FREE = PassCost([1, 1000], [1, 1.4])
 
 
 def serve(device, make_speculator=None, options=OPTIONS, prompts=PROMPTS, fused=False, max_tokens=70, **config):
@@ -132,11 +133,11 @@ def test_a_requests_own_text_and_its_grammar_give_drafts(cpu, expected):
 def test_a_draft_model_with_the_same_noise_is_right_after_hits_and_preemption(tiny, cpu, expected, queued):
     """The model drafts for itself, so that any draft it gets wrong shows a fault in its cache or its noise."""
     model = DraftModel(load(tiny, cpu_kernels="tuned", num_kv_blocks=9), VOCAB_SIZE)
-    model.cost, device = PassCost(0.001, 0), QueuingCpu(cpu) if queued else cpu
+    model.cost, device = PassCost([1, 1000], [0.001, 0.001]), QueuingCpu(cpu) if queued else cpu
 
     def speculator(sampler):
         made = Speculator(cpu, FREE, sampler.grammars, model, max_depth=4)
-        made._free_choice = lambda guesses: best_depths([[] for _ in guesses], FREE, 128, 0)
+        made._forced = made._look_up = lambda slot: Guess()
         return made
 
     found, requests = serve(device, speculator, burst_seconds=100)
@@ -173,8 +174,35 @@ def test_a_lookup_follows_the_longest_match_and_learns_how_far_to_trust_it():
         assert chance > 0.4 if is_trusted else chance < 0.01
 
 
+def test_a_pass_costs_what_was_timed_but_for_hiccups():
+    cost = PassCost.measured([TimedStep(num_tokens=size, seconds=time) for size, time in ((1, 3), (6, 2), (32, 15))])
+    assert [cost.seconds(size) for size in (1, 6, 19, 32, 64)] == [2, 2, 8.5, 15, 30]
+
+
+def test_a_draft_model_stops_where_another_token_would_not_pay(tiny):
+    model = DraftModel(load(tiny), VOCAB_SIZE)
+    lengths = []
+
+    def speculator(sampler):
+        made = Speculator(model._device, FREE, sampler.grammars, model)
+        write = model.write
+
+        def write_and_note(slots, limits, pays):
+            guesses = write(slots, limits, pays)
+            lengths.append(len(guesses[0].tokens))
+            return guesses
+
+        model.write, model.cost = write_and_note, PassCost([1, 1000], [0.1, 0.1])
+        made._look_up = lambda slot: Guess()
+        return made
+
+    serve(load(tiny), speculator, [{"temperature": 0}], [ids(9)], max_tokens=200)
+    # It drafts for itself, so it starts unsure and learns that it is always right.
+    assert lengths[0] <= 2 and max(lengths) > 8
+
+
 def test_drafts_are_as_long_as_pays():
-    cost, likely, unlikely = PassCost(reading_seconds=1, token_seconds=0.15), [0.95] * 16, [0.1] * 16
+    cost, likely, unlikely = PassCost([1, 6, 11, 32], [1, 1.35, 1.9, 4.9]), [0.95] * 16, [0.1] * 16
     assert best_depths([likely], cost, 128, 0.04).depths == [10]
     assert best_depths([unlikely, likely], cost, 128, 0.04).depths[0] == 0
     assert best_depths([likely], cost, 4, 0.04).depths == [3]

@@ -1,5 +1,6 @@
 """Times a few steps at start-up, from which the scheduler begins to learn a worker's speed."""
 
+from math import inf
 from time import perf_counter
 
 import numpy as np
@@ -26,13 +27,10 @@ def lone_row(token_ids: list[int], start: int = 0, prefill_len: int | None = Non
 
 def time_steps(device: Device, sizes: list[int]) -> list[TimedStep]:
     """The best of three for each size, so that neither compilation nor a hiccup counts."""
-    steps = []
-    for size in sizes:
-        batch = lone_row([0] * min(size, device.limits.max_model_len, device.max_microbatch_tokens))
-        times = []
-        for _ in range(3):
-            started = perf_counter()
-            device.forward(batch).cpu()
-            times.append(perf_counter() - started)
-        steps.append(TimedStep(num_tokens=batch.num_tokens, seconds=min(times)))
-    return steps
+    longest = min(device.limits.max_model_len, device.max_microbatch_tokens)
+    best = dict.fromkeys((min(size, longest) for size in sizes), inf)
+    for size in [*best] * 3:  # In turns, so that a slow moment does not spoil all three of one size.
+        batch, started = lone_row([0] * size), perf_counter()
+        device.forward(batch).cpu()
+        best[size] = min(best[size], perf_counter() - started)
+    return [TimedStep(num_tokens=size, seconds=seconds) for size, seconds in best.items()]

@@ -1,7 +1,8 @@
 """Drafts from a small model. Its cache has the large model's block numbers, so prefix hits and preemption cover it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from math import prod
 from weakref import WeakKeyDictionary
 
 from steeple.common.blocks import BLOCK_SIZE
@@ -9,9 +10,9 @@ from worker_svc.devices import Device
 from worker_svc.rows import Row, forward
 from worker_svc.sampling.draw import draw
 from worker_svc.slot import Slot
-from worker_svc.speculation.guess import PassCost, updated
+from worker_svc.speculation.guess import LEARNING_RATE, Guess, PassCost, updated
 
-FIRST_CHANCE = 0.7
+FIRST_CHANCE, FIRST_MODESTY = 0.7, 0.2
 # While a request gets no drafts, its chance drifts back by this share a step, so that it is tried again.
 FORGETTING = 0.02
 
@@ -20,7 +21,12 @@ FORGETTING = 0.02
 class _Progress:
     # The leading tokens that the small model's cache holds.
     num_computed: int
+    # That a token is right, before the small model has drawn it.
     chance: float = FIRST_CHANCE
+    # How much more often its tokens are right than the probability that it gives them.
+    modesty: float = FIRST_MODESTY
+    # That each token of its latest draft is right.
+    chances: list[float] = field(default_factory=list)
 
 
 class DraftModel:
@@ -31,23 +37,33 @@ class DraftModel:
         self._progress: WeakKeyDictionary[Slot, _Progress] = WeakKeyDictionary()
 
     def chances(self, slot: Slot, limit: int) -> list[float]:
+        """One for each token that it could draft."""
         return [self._of(slot).chance] * min(limit, self._device.limits.max_model_len - len(slot.tokens))
 
-    def write(self, slots: Sequence[Slot], depths: Sequence[int]) -> list[list[int]]:
-        """It draws with each request's own noise, so that the two models often agree at any temperature."""
+    def write(self, slots: Sequence[Slot], limits: Sequence[int], pays: Callable[[int, float], bool]) -> list[Guess]:
+        """It draws with each request's own noise, so that the two models often agree at any temperature.
+
+        `pays` says whether a draft of some length should get one more token, given the chance that this will count.
+        """
         drafts: list[list[int]] = [[] for _ in slots]
-        rows = {index: self._catch_up(slot, len(slot.tokens), 1) for index, slot in enumerate(slots) if depths[index]}
+        for slot in slots:
+            self._of(slot).chances = []
+        rows = {index: self._catch_up(slot, len(slot.tokens), 1) for index, slot in enumerate(slots) if limits[index]}
         while rows:
             own = [slots[index] for index in rows]
             positions = [slots[index].num_generated + len(drafts[index]) for index in rows]
             logits = forward(self._device, list(rows.values()))[:, : self._vocab_size]
+            probabilities = logits.softmax(1)
             tokens = draw(logits, [slot.sampling for slot in own], positions, [slot.seed for slot in own])
-            for (index, row), token in zip(list(rows.items()), tokens.tolist(), strict=True):
-                drafts[index].append(token)
+            confidences = probabilities.gather(1, tokens[:, None]).flatten().tolist()
+            for (index, row), token, confidence in zip(list(rows.items()), tokens.tolist(), confidences, strict=True):
+                draft, progress = drafts[index], self._of(row.slot)
+                draft.append(token)
+                progress.chances.append(min(max(confidence + progress.modesty, 0.01), 0.99))
                 rows[index] = Row(row.slot, row.start + len(row.token_ids), [token], 1)
-                if len(drafts[index]) == depths[index]:
+                if len(draft) == limits[index] or not pays(len(draft), prod(progress.chances) * progress.chance):
                     del rows[index]
-        return drafts
+        return [Guess(draft, self._of(slot).chances) for draft, slot in zip(drafts, slots, strict=True)]
 
     def follow(self, rows: Sequence[Row], drafted: bool) -> None:
         """Takes a step that the large model has run, with this model's drafts if `drafted`."""
@@ -56,10 +72,13 @@ class DraftModel:
             slot, progress = row.slot, self._of(row.slot)
             if drafted and row.drafts:
                 # The tokens drawn end with the first that differs.
-                for guessed, drawn in zip(row.drafts, slot.tokens[row.start + 1 :], strict=False):
+                outcomes = zip(row.drafts, slot.tokens[row.start + 1 :], progress.chances, strict=False)
+                for guessed, drawn, chance in outcomes:
                     progress.chance = updated(progress.chance, guessed == drawn)
+                    progress.modesty += LEARNING_RATE * ((guessed == drawn) - chance)
             else:
                 progress.chance += FORGETTING * (FIRST_CHANCE - progress.chance)
+                progress.modesty += FORGETTING * (FIRST_MODESTY - progress.modesty)
             # A full block may be shared from now on, so the small model must have filled it too.
             end = min(row.start + len(row.token_ids), len(slot.tokens) - 1, self._device.limits.max_model_len)
             if end // BLOCK_SIZE > progress.num_computed // BLOCK_SIZE:

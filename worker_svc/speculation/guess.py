@@ -1,9 +1,9 @@
 """What a source of drafts offers, and how much of it is worth checking."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from math import hypot, sqrt
 from operator import mul
 from typing import NamedTuple
 
@@ -25,21 +25,24 @@ def updated(chance: float, was_right: bool) -> float:
 
 @dataclass(frozen=True)
 class PassCost:
-    """A pass reads the weights and computes at once, so it takes a little longer than the slower of the two."""
+    """The seconds of a pass by its tokens: straight lines between those that were timed, and in proportion beyond."""
 
-    reading_seconds: float
-    token_seconds: float
+    sizes: Sequence[int]
+    times: Sequence[float]
 
     @classmethod
     def measured(cls, steps: Sequence[TimedStep]) -> "PassCost":
-        """From the narrowest and the widest step of a warm-up."""
-        narrow, wide = steps[0], steps[-1]
-        # A hiccup in the narrow step must not make tokens look free.
-        computing = sqrt(max(wide.seconds**2 - narrow.seconds**2, wide.seconds**2 / 4))
-        return cls(narrow.seconds, computing / wide.num_tokens)
+        timed = sorted({step.num_tokens: step.seconds for step in steps}.items(), reverse=True)
+        # A hiccup only ever adds time, so a wider pass that took less corrects the narrower ones.
+        times = list(accumulate((seconds for _, seconds in timed), min))
+        return cls([size for size, _ in reversed(timed)], times[::-1])
 
     def seconds(self, num_tokens: int) -> float:
-        return hypot(self.reading_seconds, num_tokens * self.token_seconds)
+        if num_tokens >= self.sizes[-1]:
+            return self.times[-1] * num_tokens / self.sizes[-1]
+        above = bisect_right(self.sizes, num_tokens, lo=1)
+        share = (num_tokens - self.sizes[above - 1]) / (self.sizes[above] - self.sizes[above - 1])
+        return self.times[above - 1] + share * (self.times[above] - self.times[above - 1])
 
 
 class Choice(NamedTuple):

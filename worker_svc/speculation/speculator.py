@@ -47,7 +47,8 @@ class Speculator:
         free, with_model = self._free_choice(guesses), self._model_choice(slots)
         if self._model and with_model.tokens_per_second > free.tokens_per_second:
             self._model_drafted = True
-            return self._model.write(slots, with_model.depths)
+            guesses = self._write_with(self._model, slots, with_model)
+            free = self._free_choice(guesses)
         return [guess.tokens[:depth] for guess, depth in zip(guesses, free.depths, strict=True)]
 
     def follow(self, rows: Sequence[Row], read_inputs: Callable[[], None]) -> None:
@@ -79,6 +80,20 @@ class Speculator:
             return Choice(0, [])
         chances = [self._model.chances(slot, self._limit(slot)) for slot in slots]
         return best_depths(chances, self._cost, self._max_tokens, self._toll, self._model.cost.seconds(len(slots)))
+
+    def _write_with(self, model: DraftModel, slots: Sequence[Slot], expected: Choice) -> list[Guess]:
+        """A draft grows for as long as the small model is sure enough to keep up the expected speed."""
+        num_rows = len(slots)
+
+        def pays(length: int, worth: float) -> bool:
+            width = num_rows * (length + 1)
+            seconds = model.cost.seconds(num_rows) + self._cost.seconds(width + num_rows) - self._cost.seconds(width)
+            return num_rows * worth > expected.tokens_per_second * seconds
+
+        limits = []
+        for slot, depth in zip(slots, expected.depths, strict=True):
+            limits.append(len(model.chances(slot, self._limit(slot))) if depth else 0)
+        return model.write(slots, limits, pays)
 
     def _limit(self, slot: Slot) -> int:
         return min(self._max_depth, slot.room - 1)

@@ -60,7 +60,8 @@ class CpuDevice:
         )
 
     def warm_up(self) -> list[TimedStep]:
-        return time_steps(self, [1, 32])
+        # One tile of the product holds 6 tokens, and reading the weights may hide all its arithmetic.
+        return time_steps(self, [1, 6, 32])
 
     def forward(self, batch: Batch) -> Tensor:
         return self.decoder.forward(self.decoder.ops.layout(batch))

@@ -64,7 +64,7 @@ class CudaDevice:
 
     def warm_up(self) -> list[TimedStep]:
         capacity = (self.limits.num_blocks - 1) * BLOCK_SIZE
-        return time_steps(self, [min(size, capacity) for size in (1, 256, self.max_microbatch_tokens)])
+        return time_steps(self, [min(size, capacity) for size in (1, 64, 256, self.max_microbatch_tokens)])
 
     def forward(self, batch: Batch) -> Tensor:
         self._passes[self.ops.layout(batch)]()
