@@ -8,6 +8,7 @@ class GatewaySettings(SchedulerClientSettings):
     port: int = port_flag(8000, "HTTP port of the OpenAI API.")
     grpc_port: int = port_flag(50051, "gRPC port for the SDK.")
     api_key: str | None = flag(None, "Key that clients must send as a bearer token.")
+    allowed_origins: str | None = flag(None, "ORIGIN,... of web pages that may call the HTTP API, or * for all.")
     tls_internal: bool = flag(True, "With --tls-cert, use TLS towards the scheduler as well as towards clients.")
     scheduler_timeout: float = flag(300.0, "Seconds that a request waits for a scheduler and its model.", minimum=0)
     metrics_from: str | None = flag(None, "NAME=HOST:PORT,... of other services whose metrics /metrics includes.")
