@@ -137,7 +137,7 @@ def open_checkpoint(settings: WorkerSettings) -> Checkpoint:
     else:
         checkpoint = _open_gguf(path if is_file else fetch_tagged(find_files(place, settings.revision), tag))
     check_weights(checkpoint)
-    return rounded(checkpoint, settings.quantization) if settings.quantization else checkpoint
+    return with_rounding(checkpoint, settings.quantization) if settings.quantization else checkpoint
 
 
 def check_weights(checkpoint: Checkpoint) -> None:
@@ -193,7 +193,7 @@ def _open_safetensors(files: Files, dummy: bool) -> Checkpoint:
     if checkpoint.config.tie_word_embeddings and head in tensors and embedding not in tensors:
         tensors[embedding] = tensors.pop(head)
     identity = {key: value for key, value in raw.items() if key not in ("_name_or_path", "transformers_version")}
-    return _holding(replace(checkpoint, folder=folder), tensors, [identity, samples])
+    return with_tensors(replace(checkpoint, folder=folder), tensors, [identity, samples])
 
 
 def _open_gguf(path: Path) -> Checkpoint:
@@ -206,15 +206,15 @@ def _open_gguf(path: Path) -> Checkpoint:
     quantization = f"GGUF {formats}" if formats else None
     checkpoint = Checkpoint(path, config, dummy=False, gguf=file.metadata, quantization=quantization)
     identity = {key: value for key, value in file.metadata.values.items() if key.startswith(f"{config.model_type}.")}
-    return _holding(checkpoint, tensors, [identity, file.samples])
+    return with_tensors(checkpoint, tensors, [identity, file.samples])
 
 
-def rounded(checkpoint: Checkpoint, rounding: str) -> Checkpoint:
+def with_rounding(checkpoint: Checkpoint, rounding: str) -> Checkpoint:
     # FP8 is read as floats, so it can be rounded like them.
     if any(tensor.bits for tensor in checkpoint.tensors.values()):
         raise StartupError(f"--quantization is for floats, and this model is quantized: {checkpoint.quantization}")
     marked = replace(checkpoint, quantization=f"--quantization {rounding}", rounding=rounding)
-    return _holding(marked, checkpoint.tensors, [checkpoint.fingerprint, rounding])
+    return with_tensors(marked, checkpoint.tensors, [checkpoint.fingerprint, rounding])
 
 
 def _formats(tensors: Iterable[Stored]) -> str:
@@ -222,7 +222,7 @@ def _formats(tensors: Iterable[Stored]) -> str:
     return ", ".join(sorted({tensor.format for tensor in tensors} - FLOAT_TYPES.keys()))
 
 
-def _holding(checkpoint: Checkpoint, tensors: dict[str, Stored], identity: Any) -> Checkpoint:
+def with_tensors(checkpoint: Checkpoint, tensors: dict[str, Stored], identity: Any) -> Checkpoint:
     shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
     fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     return replace(checkpoint, shapes=shapes, fingerprint=fingerprint, tensors=tensors)

@@ -121,6 +121,11 @@ class Decoder(Generic[Array, Matrix, Layout]):
         self._layers = [self._read_layer(reader, index) for index in range(reader.num_layers)]
 
     def forward(self, layout: Layout) -> Tensor:
+        logits = self.ops.logits(self.states(layout), self._head, layout)
+        return logits if self._logits_divisor == 1 else logits.div_(self._logits_divisor)
+
+    def states(self, layout: Layout) -> Array:
+        """What the last norm gives for each token."""
         ops = self.ops
         x, residual, scale = ops.embed(self._embedding, layout), None, self._embedding_scale
         for index, layer in enumerate(self._layers):
@@ -129,9 +134,7 @@ class Decoder(Generic[Array, Matrix, Layout]):
             x = ops.attention(index, ops.linear(x, layer.qkv), layer.head_norms, layout)
             residual, x = ops.add_norm(residual, ops.linear(x, layer.output), scale, layer.mlp_norm)
             x = ops.linear(ops.gate(ops.linear(x, layer.gate_up)), layer.down)
-        _, x = ops.add_norm(residual, x, scale, self._final_norm)
-        logits = ops.logits(x, self._head, layout)
-        return logits if self._logits_divisor == 1 else logits.div_(self._logits_divisor)
+        return ops.add_norm(residual, x, scale, self._final_norm)[1]
 
     def _read_layer(self, reader: WeightReader, index: int) -> _Layer[Array, Matrix]:
         names, prefix = reader.names, reader.names.layer.format(index)

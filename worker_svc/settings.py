@@ -80,6 +80,16 @@ class WorkerSettings(SchedulerClientSettings):
         minimum=0,
         aliases=upstream_names("MAX_LOAD_PROCESSES"),
     )
+    warmup_prompt_lens: str | None = flag(
+        None,
+        "On Spyre, the lengths N,... of an encoder's compiled shapes. [default: --max-model-len, or up to 512]",
+        aliases=upstream_names("WARMUP_PROMPT_LENS"),
+    )
+    warmup_batch_sizes: str | None = flag(
+        None,
+        "On Spyre, the batch size of each of those shapes. [default: --max-num-seqs, or 8]",
+        aliases=upstream_names("WARMUP_BATCH_SIZES"),
+    )
 
 
 @dataclass(frozen=True)

@@ -30,13 +30,17 @@ def parse_config(raw: dict[str, Any], path: Path) -> Any:
     if family not in FAMILIES or raw.get("architectures") not in (None, [FAMILIES[family]]):
         name = ", ".join(raw.get("architectures") or [str(family)])
         raise StartupError(f"the architecture {name} is not supported; Steeple serves {', '.join(FAMILIES.values())}")
+    return build_config(raw | {"architectures": [FAMILIES[family]]}, path)
+
+
+def build_config(raw: dict[str, Any], path: Path) -> Any:
     from transformers import AutoConfig
     from transformers.utils import logging as transformers_logging
 
     transformers_logging.disable_default_handler()
     transformers_logging.enable_propagation()
     try:
-        return AutoConfig.for_model(**raw | {"architectures": [FAMILIES[family]]})
+        return AutoConfig.for_model(**raw)
     except Exception as error:
         raise StartupError(f"{path} is invalid: {' '.join(str(error).split())}") from None
 
