@@ -14,14 +14,18 @@ from steeple.common.logs import exit_at_once
 from steeple.common.ports import free_port
 from steeple.common.settings import StartupError
 from steeple.results import fields_of
+from steeple.v1.inference_pb2 import MODEL_KIND_GENERATE
 from steeple.v1.scheduler_pb2 import AnnounceRequest
+from worker_svc.encoders.recognition import model_kind
 from worker_svc.model_flags import apply_model_flags
 from worker_svc.resources import usable_cores
 from worker_svc.service import WorkerService
 from worker_svc.settings import WorkerSettings
-from worker_svc.speculation.options import speculation_options
+from worker_svc.speculation.options import Options, speculation_options
 
 log = structlog.get_logger()
+
+WARM_UP_NOTE = "the first start on a machine compiles kernels"
 
 
 def serve(settings: WorkerSettings) -> None:
@@ -47,9 +51,28 @@ def serve(settings: WorkerSettings) -> None:
     # A model that is already cached gets no download bars.
     os.environ.setdefault("TQDM_DELAY", "2")
 
-    # These take seconds to import, so the checks above come first.
+    generates = model_kind(settings) == MODEL_KIND_GENERATE
+
+    # This and the models' modules take seconds to import, so the checks above come first.
     import torch
 
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+
+    hello = AnnounceRequest(
+        worker_id=f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}",
+        host=settings.advertise_host or (settings.host if settings.host not in ("0.0.0.0", "::") else ""),
+        replaces=settings.replace,
+    )
+    service = _load_generator(settings, drafts, hello) if generates else _load_encoder(settings, hello)
+    # Millions of imported objects would otherwise make each full collection a visible pause.
+    gc.collect()
+    gc.freeze()
+    log.info("loaded", seconds=round(time.monotonic() - started, 1), **fields_of(hello.limits))
+    service.serve()
+
+
+def _load_generator(settings: WorkerSettings, drafts: Options | None, hello: AnnounceRequest) -> WorkerService:
     from worker_svc.checkpoint import describe, open_checkpoint
     from worker_svc.devices import open_device
     from worker_svc.runner import Runner
@@ -57,9 +80,6 @@ def serve(settings: WorkerSettings) -> None:
     from worker_svc.speculation.draft_loading import load_draft_model, open_draft_checkpoint
     from worker_svc.speculation.guess import PassCost
     from worker_svc.speculation.speculator import Speculator
-
-    torch.set_num_threads(threads)
-    torch.set_grad_enabled(False)
 
     checkpoint = open_checkpoint(settings)
     model = describe(checkpoint, settings.served_model_name or settings.model)
@@ -71,24 +91,23 @@ def serve(settings: WorkerSettings) -> None:
         log.info("no_speculation", reason="Spyre's compiled decode takes one token a row; it runs bursts only")
     sampler = Sampler(model, fused=device.limits.device == "cuda")
     model.fingerprint = device.precision.fingerprint(checkpoint.fingerprint)
-    log.info("warming_up", note="the first start on a machine compiles kernels")
-    hello = AnnounceRequest(
-        worker_id=f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}",
-        host=settings.advertise_host or (settings.host if settings.host not in ("0.0.0.0", "::") else ""),
-        model=model,
-        limits=device.limits,
-        timed_steps=device.warm_up(),
-        replaces=settings.replace,
-    )
+    log.info("warming_up", note=WARM_UP_NOTE)
+    hello.MergeFrom(AnnounceRequest(model=model, limits=device.limits, timed_steps=device.warm_up()))
     speculator = None
     if drafts:
         small = load_draft_model(settings, draft, device, model) if draft else None
         speculator = Speculator(device, PassCost.measured(hello.timed_steps), sampler.grammars, small, drafts.max_depth)
-    # Millions of imported objects would otherwise make each full collection a visible pause.
-    gc.collect()
-    gc.freeze()
-    log.info("loaded", seconds=round(time.monotonic() - started, 1), **fields_of(device.limits))
     service: WorkerService = WorkerService(
         settings, hello, lambda: Runner(device, sampler, speculator, service.may_go_on).launch
     )
-    service.serve()
+    return service
+
+
+def _load_encoder(settings: WorkerSettings, hello: AnnounceRequest) -> WorkerService:
+    from worker_svc.encoders.device import open_encoder
+
+    device = open_encoder(settings)
+    apply_model_flags(device.model, settings)
+    log.info("warming_up", note=WARM_UP_NOTE)
+    hello.MergeFrom(AnnounceRequest(model=device.model, limits=device.limits, timed_steps=device.warm_up()))
+    return WorkerService(settings, hello, lambda: device.run)

@@ -51,6 +51,13 @@ class QueuingDevice(Protocol):
 
 def open_device(settings: WorkerSettings, checkpoint: Checkpoint, draft: Checkpoint | None = None) -> Device:
     """Its KV pool leaves room for the `draft` model, with as many blocks."""
+    folder = choose_device(settings).partition("-")[0]
+    device: Device = import_module(f"worker_svc.devices.{folder}").open_device(settings, checkpoint, draft)
+    return device
+
+
+def choose_device(settings: WorkerSettings) -> str:
+    """Its name. Flags that are for another are refused."""
     name = _best_device() if settings.device == "auto" else settings.device
     folder = name.partition("-")[0]
     if folder != "spyre" and (settings.max_batch_tkv or settings.tensor_parallel_size > 1):
@@ -61,8 +68,7 @@ def open_device(settings: WorkerSettings, checkpoint: Checkpoint, draft: Checkpo
         raise StartupError(f"{flag} is for --device cuda, not {name}")
     if folder == "cuda" and settings.cpu_kernels != "auto":
         raise StartupError("--cpu-kernels is for --device cpu, not cuda")
-    device: Device = import_module(f"worker_svc.devices.{folder}").open_device(settings, checkpoint, draft)
-    return device
+    return name
 
 
 def _best_device() -> str:

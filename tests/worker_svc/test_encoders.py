@@ -1,0 +1,251 @@
+import json
+import shutil
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+
+from steeple.common.settings import StartupError
+from steeple.v1.inference_pb2 import MODEL_KIND_EMBED, MODEL_KIND_GENERATE, MODEL_KIND_RERANK
+from tests.support.checkpoints import ids
+from tests.support.encoders import (
+    FAMILIES,
+    MAX_LEN,
+    encode,
+    reference_logit,
+    reference_states,
+    write_encoder,
+    write_json,
+    write_modules,
+)
+from tests.support.hub import publish
+from worker_svc.devices import PlanError
+from worker_svc.encoders.device import open_encoder
+from worker_svc.encoders.padded import with_similar
+from worker_svc.encoders.recognition import beside_generator, model_kind
+from worker_svc.settings import WorkerSettings
+
+# Around the edges of panels, tiles and windows. Id 1 is the padding, which a text can spell out.
+INPUTS = [*(ids(length) for length in (33, 1, MAX_LEN, 24, 32, 150, 2, 65)), [5, 1, 1, 7, 9]]
+PAIRS = [tokens for tokens in INPUTS if len(tokens) > 3]
+ENCODERS = [family for family in FAMILIES if "bert" in family]
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    return cache(lambda *family, **options: write_encoder(tmp_path_factory.mktemp("encoder"), *family, **options))
+
+
+@pytest.fixture
+def bert(written, tmp_path):
+    """A copy to change."""
+    return shutil.copytree(written("bert"), tmp_path / "bert")
+
+
+def load(folder, **options):
+    return open_encoder(WorkerSettings(model=str(folder), **{"device": "cpu"} | options))
+
+
+def unit(vectors):
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+
+def mean_vectors(folder):
+    return unit(np.stack([reference_states(folder, tokens).mean(0) for tokens in INPUTS]))
+
+
+def edit_json(path, **changes):
+    write_json(path, (json.loads(path.read_text()) if path.exists() else {}) | changes)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_vectors_match_transformers(written, family):
+    folder = written(family)
+    portable = load(folder, cpu_kernels="portable")
+    as_on_cuda = replace(portable, backbone=replace(portable.backbone, choose_size=with_similar))
+    for device in (load(folder), portable, as_on_cuda):
+        np.testing.assert_allclose(encode(device, INPUTS), mean_vectors(folder), atol=1e-5)
+
+
+@pytest.mark.parametrize("family", ENCODERS)
+def test_scores_match_transformers(written, family):
+    folder = written(family, reranks=True)
+    expected = torch.tensor([[reference_logit(folder, tokens, 3)] for tokens in PAIRS]).sigmoid()
+    for kernels in ("auto", "portable"):
+        device = load(folder, cpu_kernels=kernels)
+        assert (device.model.kind, device.model.encoder.dimensions) == (MODEL_KIND_RERANK, 1)
+        np.testing.assert_allclose(encode(device, PAIRS, second_start=3), expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize(("family", "pooling"), [("bert", "mean"), ("modernbert", "cls"), ("qwen3", "lasttoken")])
+def test_a_vector_is_the_same_to_the_bit_in_any_batch_and_on_any_threads(written, family, pooling, quantization):
+    folder, threads = written(family, pooling=pooling), torch.get_num_threads()
+    device = load(folder, quantization=quantization)
+    together = encode(device, INPUTS)
+    assert (encode(device, INPUTS[::-1])[::-1] == together).all()
+    try:
+        torch.set_num_threads(1)
+        device = load(folder, quantization=quantization)
+        assert (np.concatenate([encode(device, [tokens]) for tokens in INPUTS]) == together).all()
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "portable"])
+def test_int8_is_near_the_floats_and_another_revision(written, kernels):
+    floats, rounded = (load(written("bert"), quantization=bits, cpu_kernels=kernels) for bits in (None, "int8"))
+    assert 0.999 < (encode(floats, INPUTS) * encode(rounded, INPUTS)).sum(1).min() < 0.999999
+    assert floats.model.fingerprint != rounded.model.fingerprint
+
+
+@pytest.mark.parametrize("skipped", [0, 4])
+def test_every_way_to_pool(bert, skipped):
+    switches = ["cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken"]
+    pooling = {f"pooling_mode_{switch}": True for switch in reversed(switches)}
+    write_json(bert / "1_Pooling/config.json", pooling | {"include_prompt": not skipped})
+    write_modules(bert, "Transformer", "Pooling")
+    states, places = reference_states(bert, ids(20))[skipped:], np.arange(skipped + 1, 21)
+    root = states.sum(0) / len(states) ** 0.5
+    expected = [states[0], states.max(0), states.mean(0), root, np.average(states, 0, places), states[-1]]
+    device = load(bert)
+    assert (device.model.encoder.dimensions, device.model.encoder.normalizes) == (6 * 64, False)
+    np.testing.assert_allclose(encode(device, [ids(20)], prompt_len=4)[0], np.concatenate(expected), atol=1e-4)
+
+
+def test_the_recipe_reaches_the_scheduler(bert, monkeypatch):
+    plain = load(bert)
+    write_json(bert / "sentence_bert_config.json", {"max_seq_length": 100, "do_lower_case": True})
+    whole = {"prompts": {"query": "Q: ", "document": None}, "default_prompt_name": "query", "truncate_dim": 16}
+    (bert / "config_sentence_transformers.json").write_text(json.dumps(whole), "utf-8-sig")
+    publish(bert, monkeypatch)
+    device = load("some/embedder")
+    model, encoder = device.model, device.model.encoder
+    assert (model.name, model.kind, encoder.dimensions, encoder.normalizes) == (
+        "some/embedder",
+        MODEL_KIND_EMBED,
+        16,
+        True,
+    )
+    assert (encoder.prompts, encoder.default_prompt_name) == ({"query": "Q: ", "document": ""}, "query")
+    assert Tokenizer.from_str(model.tokenizer_json).encode("AB", add_special_tokens=False).ids == list(b"ab")
+    assert (plain.limits.max_model_len, device.limits.max_model_len) == (MAX_LEN, 100)
+    assert load(bert, max_model_len=256).limits.max_model_len == 256
+    assert model.fingerprint != plain.model.fingerprint
+    np.testing.assert_allclose(encode(device, PAIRS[:1]), unit(encode(plain, PAIRS[:1])[:, :16]), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        ("config.json", {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}),
+        ("config.json", {"sentence_transformers": {"activation_fn": "torch.nn.modules.linear.Identity"}}),
+        ("config_sentence_transformers.json", {"activation_fn": "torch.nn.modules.linear.Identity"}),
+    ],
+)
+def test_a_reranker_names_its_activation(written, tmp_path, file, content):
+    folder = shutil.copytree(written("bert", reranks=True), tmp_path / "reranker")
+    edit_json(folder / file, **content)
+    expected = reference_logit(written("bert", reranks=True), ids(9), 4)
+    assert encode(load(folder), [ids(9)], second_start=4)[0, 0] == pytest.approx(expected, abs=1e-4)
+
+
+def test_an_old_masked_language_model_is_pooled_by_its_mean(bert, written):
+    tensors = load_file(bert / "model.safetensors")
+    old = {
+        f"bert.{name}".replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensors[name]
+        for name in tensors
+    }
+    old |= {"cls.predictions.bias": torch.zeros(3), "bert.embeddings.position_ids": torch.arange(256)}
+    save_file(old, bert / "model.safetensors")
+    edit_json(bert / "config.json", architectures=["BertForMaskedLM"])
+    (bert / "modules.json").unlink()
+    np.testing.assert_allclose(unit(encode(load(bert), INPUTS)), mean_vectors(written("bert")), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("config.json", {"model_type": "mpnet", "architectures": ["MPNetModel"]}, "architecture MPNetModel"),
+        ("config.json", {"architectures": ["BertForTokenClassification"]}, "architecture BertForToken"),
+        ("config.json", {"model_type": "llama", "architectures": ["LlamaForSequenceClassification"]}, "reranks with"),
+        (
+            "config.json",
+            {
+                "model_type": "qwen3",
+                "architectures": None,
+                "hidden_act": "silu",
+                "num_key_value_heads": 4,
+                "is_causal": False,
+            },
+            "both ways",
+        ),
+        ("config.json", {"architectures": ["BertForSequenceClassification"], "id2label": {0: "a", 1: "b"}}, "2 labels"),
+        ("config.json", {"position_embedding_type": "alibi"}, "position embedding alibi"),
+        ("config.json", {"hidden_act": "relu"}, "activation relu"),
+        ("config.json", {"quantization_config": {"quant_method": "gptq"}}, "quantized checkpoint"),
+        ("config.json", {"num_hidden_layers": 3}, "lacks the weight encoder.layer.2"),
+        ("config.json", {"num_hidden_layers": 1}, "encoder.layer.1.* would be ignored"),
+        ("1_Pooling/config.json", {"pooling_mode": "attention"}, "1_Pooling/config.json .* not supported"),
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {}}}, "processing_kwargs"),
+        ("sentence_bert_config.json", {"modality_config": {"text": {}, "message": {}}}, "message"),
+        ("tokenizer_config.json", {"truncation_side": "left"}, "truncation_side"),
+        ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "SparseEncoder"),
+        ("config_sentence_transformers.json", {"default_prompt_name": "query"}, "default prompt, query"),
+    ],
+)
+def test_what_would_be_computed_wrongly_is_refused(bert, file, content, message):
+    edit_json(bert / file, **content)
+    with pytest.raises(StartupError, match=message):
+        load(bert)
+
+
+@pytest.mark.parametrize("modules", [["Pooling", "Dense"], ["Pooling", "Normalize", "Dense"], ["Normalize"], []])
+def test_an_unsupported_module_is_refused(bert, modules):
+    write_modules(bert, "Transformer", *modules)
+    with pytest.raises(StartupError, match=f"has the modules {', '.join(['Transformer', *modules])},"):
+        load(bert)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"draft_model": "small"}, "--draft-model is for a model that generates"),
+        ({"kv_cache_dtype": "float16"}, "--kv-cache-dtype is for a model that generates"),
+        ({"max_model_len": 193}, "exceeds the model's 192 positions"),
+        ({"warmup_batch_sizes": "4"}, "for Spyre, not cpu"),
+    ],
+)
+def test_a_flag_that_cannot_work_is_refused(written, options, message):
+    with pytest.raises(StartupError, match=message):
+        load(written("roberta"), **options)
+
+
+def test_an_encoder_leaves_a_generators_flags_to_it(written):
+    shared = {
+        "max_model_len": 4096,
+        "num_kv_blocks": 9,
+        "draft_model": "small",
+        "quantization": "int4",
+        "device": "cpu",
+    }
+    device = open_encoder(beside_generator(WorkerSettings(model=str(written("bert")), **shared)))
+    assert (device.limits.max_model_len, device.checkpoint.rounding) == (MAX_LEN, "int8")
+
+
+def test_kinds(written, tiny):
+    models = [tiny, "some/model:Q4_K_M", written("qwen3"), written("bert"), written("bert", reranks=True)]
+    kinds = [model_kind(WorkerSettings(model=str(model))) for model in models]
+    assert kinds == [MODEL_KIND_GENERATE] * 2 + [MODEL_KIND_EMBED] * 2 + [MODEL_KIND_RERANK]
+
+
+def test_a_plan_past_the_limits_is_refused(written):
+    device = load(written("qwen3"), max_num_batched_tokens=64, max_num_seqs=2)
+    assert len(encode(device, [ids(MAX_LEN)])) == 1
+    for inputs in ([ids(MAX_LEN + 1)], [ids(40)] * 2, [ids(1)] * 3, [[]]):
+        with pytest.raises(PlanError):
+            encode(device, inputs)

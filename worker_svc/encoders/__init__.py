@@ -1,0 +1,1 @@
+"""Embedders and rerankers: one pass over a whole input, with no KV cache to keep and no decode."""

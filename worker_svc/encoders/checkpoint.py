@@ -1,0 +1,133 @@
+"""Finds an encoder's files, and refuses what would be computed wrongly. A decoder embedder is a plain `Checkpoint`."""
+
+import re
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from steeple.common.settings import StartupError
+from steeple.v1.inference_pb2 import MODEL_KIND_RERANK
+from worker_svc.checkpoint import Checkpoint, check_weights, with_rounding, with_tensors
+from worker_svc.encoders.names import expected_shapes, is_modern
+from worker_svc.encoders.recipe import Recipe, read_recipe
+from worker_svc.encoders.recognition import CLASSIFIER, FAMILIES, kind_of
+from worker_svc.settings import WorkerSettings
+from worker_svc.weights import transformers_model as decoders
+from worker_svc.weights.dummy import random_tensor
+from worker_svc.weights.files import find_files, read_json
+from worker_svc.weights.names import TRANSFORMERS
+from worker_svc.weights.reader import Multipliers, WeightReader
+from worker_svc.weights.rounding import BITS, GROUP, rounded_tensor
+from worker_svc.weights.safetensors_files import choose_weight_files, list_tensors
+
+ACTIVATIONS = ("gelu", "silu")
+# Heads that were trained for something else, and buffers that follow from the config.
+UNUSED = re.compile(r"(model\.)?(pooler|cls|lm_head|head|decoder)\..*|.*\.(position_ids|token_type_ids|inv_freq)")
+
+
+@dataclass(frozen=True)
+class EncoderCheckpoint(Checkpoint):
+    """Of a family whose attention looks both ways."""
+
+    reranks: bool = False
+
+    def max_model_len(self, asked: int | None) -> int:
+        limit: int = self.config.max_position_embeddings - first_position(self.config)
+        if asked and asked > limit:
+            raise StartupError(f"--max-model-len {asked} exceeds the model's {limit} positions")
+        return asked or limit
+
+    def expected_shapes(self) -> dict[str, tuple[int, ...]]:
+        return expected_shapes(self.config, self.reranks)
+
+    def reader(self, dtype: torch.dtype | None) -> WeightReader:
+        tensors = dict(self.tensors)
+        for name, shape in self.expected_shapes().items():
+            if self.dummy:
+                tensors[name] = random_tensor(name, shape, None)
+            # Only the layers: rounding a table or a head would cost accuracy and gain no speed.
+            if self.rounding and "layer" in name and len(shape) == 2 and shape[1] % GROUP == 0:
+                tensors[name] = rounded_tensor(tensors[name], BITS[self.rounding])
+        in_file_order = replace(TRANSFORMERS, turns_halves=False)
+        return WeightReader(tensors, in_file_order, self.config.num_hidden_layers, self.head_dim, Multipliers(), dtype)
+
+
+def first_position(config: Any) -> int:
+    """RoBERTa counts on from the padding's id."""
+    return int(config.pad_token_id + 1) if config.model_type.endswith("roberta") else 0
+
+
+def activation(config: Any) -> str:
+    return str(config.hidden_activation if is_modern(config) else config.hidden_act)
+
+
+def open_encoder_checkpoint(settings: WorkerSettings) -> tuple[Checkpoint, Recipe]:
+    """Checks the config and the recipe before it downloads any weights."""
+    if settings.revision and Path(settings.model).expanduser().exists():
+        raise StartupError(f"--revision is for a model on the hub, and {settings.model} is on disk")
+    files, dummy = find_files(settings.model, settings.revision), settings.load_format == "dummy"
+    folder = files.fetch(["config.json"])
+    raw = read_json(folder / "config.json")
+    reranks = kind_of(files, raw) == MODEL_KIND_RERANK
+    config = _parse_config(raw, folder / "config.json")
+    checkpoint = Checkpoint(folder, config, dummy)
+    if config.model_type in FAMILIES:
+        checkpoint = EncoderCheckpoint(folder, config, dummy, reranks=reranks)
+    if unsupported := _unsupported_feature(checkpoint):
+        raise StartupError(f"{files.model} cannot be computed correctly: {unsupported} is not supported")
+    recipe = read_recipe(files, config, reranks)
+
+    weights = [] if dummy else choose_weight_files(files, raw)
+    files.fetch(decoders.small_files(files) + weights)
+    stored, samples = list_tensors([folder / name for name in weights])
+    renamed, wanted = {_own_name(name, config): tensor for name, tensor in stored.items()}, checkpoint.expected_shapes()
+    tensors = {name: tensor for name, tensor in renamed.items() if name in wanted or not UNUSED.fullmatch(name)}
+    identity = {key: value for key, value in raw.items() if key not in ("_name_or_path", "transformers_version")}
+    checkpoint = with_tensors(checkpoint, tensors, [identity, samples, asdict(recipe)])
+    check_weights(checkpoint)
+    return with_rounding(checkpoint, settings.quantization) if settings.quantization else checkpoint, recipe
+
+
+def _parse_config(raw: dict[str, Any], path: Path) -> Any:
+    family, named = str(raw.get("model_type")), raw.get("architectures") or []
+    known = []
+    if family in FAMILIES:
+        known = [FAMILIES[family] + ending for ending in ("Model", "ForMaskedLM", CLASSIFIER)]
+    elif generator := decoders.FAMILIES.get(family):
+        known = [generator, generator.replace("ForCausalLM", "Model")]
+        raw = raw | {"tie_word_embeddings": True}  # So that no head is looked for.
+    if not known or any(name not in known for name in named):
+        raise StartupError(
+            f"the architecture {', '.join(named or [family])} is not supported; Steeple embeds and reranks with "
+            f"{', '.join(FAMILIES.values())}, and embeds with {', '.join(decoders.FAMILIES.values())}"
+        )
+    return decoders.build_config(raw, path)
+
+
+def _unsupported_feature(checkpoint: Checkpoint) -> str | None:
+    config = checkpoint.config
+    found = {"a quantized checkpoint (--quantization rounds a float one)": getattr(config, "quantization_config", None)}
+    if isinstance(checkpoint, EncoderCheckpoint):
+        found[f"the activation {activation(config)}"] = activation(config) not in ACTIVATIONS
+        found[f"a classifier with {config.num_labels} labels"] = checkpoint.reranks and config.num_labels != 1
+        if is_modern(config):
+            found["RoPE scaling"] = any(rope["rope_type"] != "default" for rope in config.rope_parameters.values())
+        else:
+            positions = getattr(config, "position_embedding_type", "absolute")
+            found |= {f"the position embedding {positions}": positions != "absolute", "is_decoder": config.is_decoder}
+    else:
+        both_ways = getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True)
+        found["a decoder whose attention looks both ways"] = both_ways
+        if feature := decoders.unsupported_feature(config, checkpoint.head_dim):
+            return feature
+    return next((feature for feature, present in found.items() if present), None)
+
+
+def _own_name(name: str, config: Any) -> str:
+    """A model's tensors have a prefix when it was saved with a head. Ours is there for decoders only."""
+    name = re.sub(r"^(bert|roberta|model)\.", "", name)
+    if config.model_type not in FAMILIES:
+        return f"model.{name}"
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")

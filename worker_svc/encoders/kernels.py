@@ -1,0 +1,160 @@
+"""What an encoder does between its matrix products on the CPU. Each kernel adds the bias of the product before it.
+
+A token's result depends on its own input alone, so it is the same to the bit in any batch.
+"""
+
+import numpy as np
+from numba import prange
+
+from worker_svc.batch import Ints
+from worker_svc.devices.cpu.kernels import LOG2_E, MASKED, ONE, ZERO, _exp2, parallel, serial
+from worker_svc.devices.cpu.product import PANEL, Floats, product
+
+# Queries whose scores are held at once.
+TILE_QUERIES = 24
+
+
+@serial
+def _add_norm(residual: Floats, x: Floats, bias: Floats, gain: Floats, shift: Floats, eps: float) -> None:
+    total = squares = ZERO
+    for i in range(len(x)):
+        residual[i] += x[i] + bias[i]
+        total += residual[i]
+    mean = total / np.float32(len(x))
+    for i in range(len(x)):
+        squares += (residual[i] - mean) * (residual[i] - mean)
+    factor = np.float32(1 / np.sqrt(squares / len(x) + eps))
+    for i in range(len(x)):
+        x[i] = (residual[i] - mean) * factor * gain[i] + shift[i]
+
+
+@parallel
+def add_norm(residual: Floats, x: Floats, bias: Floats, gain: Floats, shift: Floats, eps: float) -> None:
+    """Adds x to the residual, and leaves the sum's layer norm in x."""
+    for token in prange(len(x)):
+        _add_norm(residual[token], x[token], bias, gain, shift, eps)
+
+
+@serial
+def _gelu(x: np.float32) -> np.float32:
+    """With erf from Abramowitz and Stegun's formula 7.1.28, which vectorizes and is within 3e-7."""
+    size = abs(x)
+    z = min(size * np.float32(0.5**0.5), np.float32(8))
+    series = np.float32(0.0001520143) + z * (np.float32(0.0002765672) + z * np.float32(0.0000430638))
+    series = np.float32(0.0422820123) + z * (np.float32(0.0092705272) + z * series)
+    power = ONE + z * (np.float32(0.0705230784) + z * series)
+    for _ in range(4):
+        power *= power
+    return np.float32(max(x, ZERO) - np.float32(0.5) * size / power)
+
+
+@serial
+def _activate(x: Floats, bias: Floats, is_gelu: bool) -> None:
+    for i in range(len(x)):
+        value = x[i] + bias[i]
+        x[i] = _gelu(value) if is_gelu else value / (ONE + _exp2(-LOG2_E * value))
+
+
+@parallel
+def activate(x: Floats, bias: Floats, is_gelu: bool) -> None:
+    """GELU or SiLU, in place."""
+    for token in prange(len(x)):
+        _activate(x[token], bias, is_gelu)
+
+
+@serial
+def _gate(x: Floats, bias: Floats, is_gelu: bool, out: Floats) -> None:
+    half = len(out)
+    _activate(x[:half], bias, is_gelu)
+    gate, gate_bias = x[half:], bias[half:]
+    for i in range(half):
+        out[i] = x[i] * (gate[i] + gate_bias[i])
+
+
+@parallel
+def gate(x: Floats, bias: Floats, is_gelu: bool, out: Floats) -> None:
+    """The activation of the first half, times the second half."""
+    for token in prange(len(x)):
+        _gate(x[token], bias, is_gelu, out[token])
+
+
+@serial
+def _take_head(qkv: Floats, bias: Floats, first: int, dim: int, scale: float, rotation: Floats) -> Floats:
+    """One head's queries, keys or values, in rows of whole panels. RoPE turns element i with element i + dim / 2."""
+    rows = np.zeros((len(qkv), -(-dim // PANEL) * PANEL), np.float32)
+    start, factor, half = np.uint64(first), np.float32(scale), np.uint64(dim // 2)
+    for token in range(len(qkv)):
+        for i in range(np.uint64(dim)):
+            rows[token, i] = (qkv[token, start + i] + bias[start + i]) * factor
+    for token in range(min(len(qkv), len(rotation))):
+        for i in range(half):
+            a, b, cos, sin = rows[token, i], rows[token, half + i], rotation[token, i], rotation[token, half + i]
+            rows[token, i], rows[token, half + i] = a * cos - b * sin, a * sin + b * cos
+    return rows
+
+
+@serial
+def _weigh(scores: Floats, first: int, end: int) -> np.float32:
+    """Turns the scores from `first` to `end` into weights and the others into 0, and returns the weights' sum."""
+    scores[:first] = MASKED
+    scores[end:] = MASKED
+    highest, total = MASKED, ZERO
+    for i in range(len(scores)):
+        highest = max(highest, scores[i])
+    for i in range(len(scores)):
+        weight = _exp2(scores[i] - highest)
+        scores[i] = weight
+        total += weight
+    return total
+
+
+@serial
+def _attend_head(qkv: Floats, bias: Floats, head: int, dim: int, rotation: Floats, reach: int, out: Floats) -> None:
+    length, hidden, column = len(qkv), out.shape[1], head * dim
+    queries = _take_head(qkv[: len(out)], bias, column, dim, LOG2_E / np.sqrt(dim), rotation)
+    keys = _take_head(qkv, bias, hidden + column, dim, 1.0, rotation)
+    values = _take_head(qkv, bias, 2 * hidden + column, dim, 1.0, rotation[:0])
+    padded, panels = values.shape[1], -(-length // PANEL)
+    turned = np.zeros((panels * dim, PANEL), np.float32)  # [panels x dim, keys of a panel]
+    for token in range(length):
+        top, place = np.uint64(token // PANEL * dim), np.uint64(token % PANEL)
+        for i in range(np.uint64(dim)):
+            turned[top + i, place] = keys[token, i]
+
+    stride = panels * PANEL + 16  # Rows that lay a power of two apart would compete for the same cache lines.
+    scores, sums = np.empty((TILE_QUERIES, stride), np.float32), np.empty((TILE_QUERIES, padded), np.float32)
+    totals = np.empty(TILE_QUERIES, np.float32)
+    for top in range(0, len(out), TILE_QUERIES):
+        rows = min(TILE_QUERIES, len(out) - top)
+        # The keys that any of these queries sees, from the start of a panel.
+        first, end = max(0, top - reach) // PANEL * PANEL, min(length, top + rows + reach)
+        span = -(-(end - first) // PANEL)
+        b = (turned, first * dim, PANEL, dim * PANEL)
+        product((queries, top * padded, padded), b, (scores, 0, stride), rows, span, dim, False, 0)
+        for row in range(rows):
+            visible = max(0, top + row - reach) - first, min(length, top + row + reach + 1) - first
+            totals[row] = _weigh(scores[row, : span * PANEL], *visible)
+        b = (values, first * padded, padded, PANEL)
+        product((scores, 0, stride), b, (sums, 0, padded), rows, padded // PANEL, end - first, False, 0)
+        for row in range(rows):
+            result = out[top + row, column:]
+            for i in range(dim):
+                result[i] = sums[row, i] / totals[row]
+
+
+@parallel
+def attend(
+    qkv: Floats, bias: Floats, dim: int, rotation: Floats, reach: int, starts: Ints, out: Floats, threads: int
+) -> None:
+    """Input i has the tokens from starts[i] to starts[i + 1], and each sees those within `reach` on either side.
+
+    `rotation` is [positions, cosines and then sines], or has no rows. If `out` has only a row for each input, the first
+    tokens are the only queries.
+    """
+    inputs, heads = len(starts) - 1, out.shape[1] // dim
+    for thread in prange(threads):
+        for task in range(np.int64(thread), inputs * heads, threads):
+            index, head = divmod(task, heads)
+            first, end = starts[index], starts[index + 1]
+            own = out[index : index + 1] if len(out) == inputs else out[first:end]
+            _attend_head(qkv[first:end], bias, head, dim, rotation, reach, own)

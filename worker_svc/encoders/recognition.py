@@ -1,0 +1,58 @@
+"""Tells an encoder from a model that generates, and which flags are for which. It imports no torch, so it is quick."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from steeple.common.settings import StartupError
+from steeple.v1.inference_pb2 import MODEL_KIND_EMBED, MODEL_KIND_GENERATE, MODEL_KIND_RERANK, ModelKind
+from worker_svc.settings import WorkerSettings
+from worker_svc.weights.files import Files, find_files, read_json
+
+# A config's model_type, and how the names of its classes in transformers begin.
+FAMILIES = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta", "modernbert": "ModernBert"}
+CLASSIFIER = "ForSequenceClassification"
+GENERATION_FLAGS = (
+    "chat_template",
+    "draft_model",
+    "gpu_memory_utilization",
+    "kv_cache_dtype",
+    "max_batch_tkv",
+    "max_microbatch_tokens",
+    "num_kv_blocks",
+    "speculative_config",
+    "tensor_parallel_size",
+    "tool_call_parser",
+)
+SIZE_FLAGS = ("max_model_len", "max_num_batched_tokens", "max_num_seqs")
+
+
+def model_kind(settings: WorkerSettings) -> ModelKind:
+    model, path = settings.model, Path(settings.model).expanduser()
+    if not path.is_dir() and (path.exists() or path.suffix.lower() == ".gguf" or ":" in model):
+        return MODEL_KIND_GENERATE  # GGUF is read for decoders only.
+    files = find_files(model, settings.revision)
+    if "config.json" not in files:
+        return MODEL_KIND_GENERATE
+    return kind_of(files, read_json(files.fetch(["config.json"]) / "config.json"))
+
+
+def kind_of(files: Files, config: dict[str, Any]) -> ModelKind:
+    if CLASSIFIER in str(config.get("architectures")):
+        return MODEL_KIND_RERANK
+    is_embedder = "modules.json" in files or str(config.get("model_type")) in FAMILIES
+    return MODEL_KIND_EMBED if is_embedder else MODEL_KIND_GENERATE
+
+
+def refuse_generation_flags(settings: WorkerSettings) -> None:
+    for name in GENERATION_FLAGS:
+        if getattr(settings, name) != getattr(WorkerSettings, name):
+            flag = f"--{name.replace('_', '-')}"
+            raise StartupError(f"{flag} is for a model that generates, and {settings.model} is an encoder")
+
+
+def beside_generator(settings: WorkerSettings) -> WorkerSettings:
+    """An encoder's part of the flags that it shares with a model that generates."""
+    defaults = {name: getattr(WorkerSettings, name) for name in GENERATION_FLAGS + SIZE_FLAGS}
+    # An encoder is short of arithmetic, not of bandwidth, so int4 would cost it accuracy and gain no speed.
+    return replace(settings, quantization=settings.quantization and "int8", **defaults)

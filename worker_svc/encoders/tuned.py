@@ -1,0 +1,136 @@
+"""BERT, RoBERTa and ModernBERT on the CPU's tuned kernels. A step's inputs lie end to end, without padding."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from worker_svc.checkpoint import Checkpoint
+from worker_svc.devices.cpu.integer_product import usable_instructions
+from worker_svc.devices.cpu.matrices import FloatMatrix, PackedMatrix
+from worker_svc.devices.cpu.memory import Arena, return_free_memory
+from worker_svc.devices.cpu.product import Floats
+from worker_svc.devices.segments import Format, segments
+from worker_svc.encoders import kernels
+from worker_svc.encoders.checkpoint import activation
+from worker_svc.encoders.inputs import Tokens
+from worker_svc.encoders.names import POSITIONS, TYPES, embedding_names, is_modern, layer_names
+
+
+class _Linear(NamedTuple):
+    matrix: FloatMatrix | PackedMatrix
+    bias: Floats
+
+
+class _Norm(NamedTuple):
+    gain: Floats
+    shift: Floats
+
+
+@dataclass(frozen=True, slots=True)
+class _Layer:
+    qkv: _Linear
+    rotation: Floats
+    reach: int
+    output: _Linear
+    attention_norm: _Norm
+    up: _Linear
+    down: _Linear
+    mlp_norm: _Norm
+
+
+class TunedEncoder:
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, max_len: int, only_first: bool) -> None:
+        """With `only_first`, the last layer computes nothing but each input's first token."""
+        config = self._config = checkpoint.config
+        self._reader, self._arena, self._only_first = checkpoint.reader(dtype), Arena(), only_first
+        self._threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+        numba.set_num_threads(self._threads)
+        self._is_modern, self._is_gelu, self._head_dim = (
+            is_modern(config),
+            activation(config) == "gelu",
+            checkpoint.head_dim,
+        )
+        self._eps = config.norm_eps if self._is_modern else config.layer_norm_eps
+
+        table, norm = embedding_names(config)
+        tables = (table,) if self._is_modern else (table, POSITIONS, TYPES)
+        self._tables = [self._reader.floats(f"{module}.weight") for module in tables]
+        self._embedding_norm = self._read_norm(norm)
+        ropes = config.rope_parameters if self._is_modern else {}
+        self._rotations = {kind: _rotation(rope["rope_theta"], self._head_dim, max_len) for kind, rope in ropes.items()}
+        self._layers = [self._read_layer(index, max_len) for index in range(config.num_hidden_layers)]
+        return_free_memory()
+
+    def states(self, inputs: list[Tokens]) -> list[Tensor]:
+        starts = np.cumsum([0, *(len(tokens.ids) for tokens in inputs)])
+        residual = x = self._embed(inputs)
+        for layer in self._layers:
+            qkv = layer.qkv.matrix.times(x, self._threads)
+            if self._only_first and layer is self._layers[-1]:
+                residual = residual[starts[:-1]]
+            x = np.empty_like(residual)
+            kernels.attend(qkv, layer.qkv.bias, self._head_dim, layer.rotation, layer.reach, starts, x, self._threads)
+            residual, x = self._add_norm(residual, x, layer.output, layer.attention_norm)
+            residual, x = self._add_norm(residual, self._widen(x, layer.up), layer.down, layer.mlp_norm)
+        return list(torch.from_numpy(x).split(1 if self._only_first else np.diff(starts).tolist()))
+
+    def _embed(self, inputs: list[Tokens]) -> Floats:
+        total = torch.zeros(sum(len(tokens.ids) for tokens in inputs), self._config.hidden_size)
+        for table, rows in zip(self._tables, zip(*inputs, strict=True), strict=False):
+            total += table.index_select(0, torch.from_numpy(np.concatenate(rows)))
+        x = np.zeros(total.shape, np.float32)
+        kernels.add_norm(total.numpy(), x, np.zeros(x.shape[1], np.float32), *self._embedding_norm, self._eps)
+        return x
+
+    def _add_norm(self, residual: Floats, x: Floats, linear: _Linear, norm: _Norm) -> tuple[Floats, Floats]:
+        """The next residual and the next input. ModernBERT carries the sum on, and the others its norm."""
+        x = linear.matrix.times(x, self._threads)
+        kernels.add_norm(residual, x, linear.bias, *norm, self._eps)
+        return residual if self._is_modern else x, x
+
+    def _widen(self, x: Floats, up: _Linear) -> Floats:
+        wide = up.matrix.times(x, self._threads)
+        if not self._is_modern:
+            kernels.activate(wide, up.bias, self._is_gelu)
+            return wide
+        gated = np.empty((len(wide), wide.shape[1] // 2), np.float32)
+        kernels.gate(wide, up.bias, self._is_gelu, gated)
+        return gated
+
+    def _read_layer(self, index: int, max_len: int) -> _Layer:
+        config, names = self._config, layer_names(self._config, index)
+        kind = config.layer_types[index] if self._is_modern else None
+        return _Layer(
+            self._read_linear(*names.qkv),
+            self._rotations[kind] if kind else np.empty((0, 0), np.float32),
+            config.sliding_window if kind == "sliding_attention" else max_len,
+            self._read_linear(names.output),
+            self._read_norm(names.attention_norm),
+            self._read_linear(names.up),
+            self._read_linear(names.down),
+            self._read_norm(names.mlp_norm),
+        )
+
+    def _read_linear(self, *modules: str) -> _Linear:
+        kind, slabs = next(segments(self._reader.matrix(*modules)[0]))  # They are all of one format.
+        bias = np.concatenate([self._read_bias(module) for module in modules])
+        if isinstance(kind, Format):
+            return _Linear(PackedMatrix(kind, slabs, self._arena, usable_instructions()[0]), bias)
+        return _Linear(FloatMatrix(kind, slabs, self._arena), bias)
+
+    def _read_norm(self, module: str) -> _Norm:
+        return _Norm(self._reader.norm(module).float().numpy(), self._read_bias(module))
+
+    def _read_bias(self, module: str) -> Floats:
+        if f"{module}.bias" in self._reader.tensors:
+            return self._reader.floats(f"{module}.bias").float().numpy()
+        return np.zeros(self._reader.tensors[f"{module}.weight"].shape[0], np.float32)
+
+
+def _rotation(theta: float, dim: int, max_len: int) -> Floats:
+    angles = torch.outer(torch.arange(max_len).float(), 1.0 / theta ** (torch.arange(0, dim, 2).float() / dim))
+    return torch.cat([angles.cos(), angles.sin()], dim=1).numpy()

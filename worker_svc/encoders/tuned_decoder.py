@@ -1,0 +1,40 @@
+"""A decoder embedder on the CPU's tuned kernels: the decoder that generates, with every input as one prefill."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steeple.common.blocks import blocks_for
+from steeple.v1.scheduler_pb2 import WorkerLimits
+from worker_svc.batch import Batch
+from worker_svc.checkpoint import Checkpoint
+from worker_svc.decoder import Decoder, Shape
+from worker_svc.devices.cpu.ops import TunedOps
+from worker_svc.encoders.inputs import Tokens
+
+
+class TunedDecoder:
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, limits: WorkerLimits) -> None:
+        # No layer's keys are read after its own attention, so all the layers share the cache of one.
+        shape = Shape.from_checkpoint(checkpoint, limits.max_model_len)
+        ops = TunedOps(replace(shape, num_layers=1), torch.get_num_threads())
+        self._decoder = Decoder(checkpoint.reader(dtype), ops)
+        ops.allocate_cache(blocks_for(max(limits.max_model_len, limits.max_num_batched_tokens)) + limits.max_num_seqs)
+        ops.keys *= shape.num_layers
+        ops.values *= shape.num_layers
+
+    def states(self, inputs: list[Tokens]) -> list[Tensor]:
+        lengths = [len(tokens.ids) for tokens in inputs]
+        first_blocks = np.cumsum([0, *map(blocks_for, lengths[:-1])])
+        batch = Batch(
+            token_ids=np.concatenate([tokens.ids for tokens in inputs]),
+            wants_logits=np.zeros(sum(lengths), bool),
+            query_start=np.cumsum([0, *lengths]),
+            seq_lens=np.array(lengths),
+            prefill_lens=np.array(lengths),
+            num_shared_blocks=np.zeros_like(first_blocks),
+            block_table=first_blocks[:, None] + np.arange(blocks_for(max(lengths))),
+        )
+        return list(torch.from_numpy(self._decoder.states(self._decoder.ops.layout(batch))).split(lengths))
