@@ -7,7 +7,7 @@ from steeple.common.settings import SchedulerClientSettings, flag, port_flag
 class GatewaySettings(SchedulerClientSettings):
     port: int = port_flag(8000, "HTTP port of the OpenAI API.")
     grpc_port: int = port_flag(50051, "gRPC port for the SDK.")
-    api_key: str | None = flag(None, "Key that clients must send as a bearer token.")
+    api_key: str | None = flag(None, "Key that clients must send as a bearer token.", aliases=("VLLM_API_KEY",))
     allowed_origins: str | None = flag(None, "ORIGIN,... of web pages that may call the HTTP API, or * for all.")
     tls_internal: bool = flag(True, "With --tls-cert, use TLS towards the scheduler as well as towards clients.")
     scheduler_timeout: float = flag(300.0, "Seconds that a request waits for a scheduler and its model.", minimum=0)
