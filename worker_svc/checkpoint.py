@@ -2,33 +2,40 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 import structlog
 import torch
-from torch import Tensor
 
 from steeple.common.settings import StartupError
 from steeple.v1.scheduler_pb2 import Model
+from worker_svc.rope import Rope
 from worker_svc.settings import WorkerSettings
 from worker_svc.weights.dummy import random_tensor
 from worker_svc.weights.files import Files, find_files, read_json
 from worker_svc.weights.gguf_file import FLOAT_TYPES, Metadata
-from worker_svc.weights.gguf_model import ROPE_DIVISORS, fetch_tagged, gguf_config, gguf_names, read_parts
+from worker_svc.weights.gguf_model import ROPE_TENSORS, fetch_tagged, gguf_config, gguf_names, read_parts
 from worker_svc.weights.gguf_tokenizer import describe_vocabulary
-from worker_svc.weights.names import GGUF, GGUF_QWEN_3, GRANITE_4, TRANSFORMERS, Names, expected_shapes
+from worker_svc.weights.names import GGUF, GGUF_NAMES, TRANSFORMERS, TRANSFORMERS_NAMES, Names, expected_shapes
 from worker_svc.weights.reader import Multipliers, WeightReader
 from worker_svc.weights.rounding import choose_bits, rounded_tensor
 from worker_svc.weights.safetensors_files import choose_weight_files, list_tensors
 from worker_svc.weights.schemes import combine, read_scheme
-from worker_svc.weights.stored import Stored
+from worker_svc.weights.stored import Stored, row_range
 from worker_svc.weights.transformers_model import FAMILIES as FAMILIES
 from worker_svc.weights.transformers_model import TOKENIZER_FILES as TOKENIZER_FILES
-from worker_svc.weights.transformers_model import describe_tokenizer, parse_config, small_files, unsupported_feature
+from worker_svc.weights.transformers_model import (
+    describe_tokenizer,
+    parse_config,
+    small_files,
+    text_config,
+    text_tensors,
+    unsupported_feature,
+)
 
 log = structlog.get_logger()
 
@@ -50,12 +57,13 @@ class Checkpoint:
     # As its users call it, such as "GPTQ" or "GGUF Q4_K, Q6_K". None for floats.
     quantization: str | None = None
     rounding: str | None = None  # What --quantization asked for.
+    has_long_rope: bool = False
 
     @property
     def names(self) -> Names:
         if self.gguf:
-            return GGUF_QWEN_3 if self.config.model_type == "qwen3" else GGUF
-        return GRANITE_4 if self.config.model_type == "granitemoehybrid" else TRANSFORMERS
+            return GGUF_NAMES.get(self.config.model_type, GGUF)
+        return TRANSFORMERS_NAMES.get(self.config.model_type, TRANSFORMERS)
 
     @property
     def is_granite(self) -> bool:
@@ -81,27 +89,25 @@ class Checkpoint:
             raise StartupError(f"weights of type {dtype} are not supported; choose a --dtype")
         return dtype
 
-    def max_model_len(self, asked: int | None) -> int:
-        limit, reason = self.config.max_position_embeddings, "max_position_embeddings"
-        # Within the window, sliding-window attention is full attention.
-        if (getattr(self.config, "sliding_window", None) or limit) < limit:
-            limit, reason = self.config.sliding_window, "sliding_window; attention beyond it is not implemented"
-        if asked and asked > limit:
-            raise StartupError(f"--max-model-len {asked} exceeds the model's {limit} ({reason})")
-        return int(asked or limit)
+    @property
+    def rope(self) -> Rope:
+        config = self.config
+        return Rope(config.rope_parameters, self.head_dim, config.max_position_embeddings, self.has_long_rope)
 
-    def frequencies(self) -> Tensor:
-        """RoPE's angle for each position and each pair of a head."""
-        rope = self.config.rope_parameters
-        plain: Tensor = 1.0 / rope["rope_theta"] ** (torch.arange(0, self.head_dim, 2).float() / self.head_dim)
-        if rope.get("rope_type") != "llama3":
-            return plain.div(rope.get("divisors", 1))
-        # Pairs that turned often within the original context stay, those that turned little are slowed, and the rest
-        # are a blend of the two.
-        turns = rope["original_max_position_embeddings"] / (2 * math.pi / plain)
-        kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
-        blend: Tensor = (1 - kept) * plain / rope["factor"] + kept * plain
-        return blend
+    def max_model_len(self, asked: int | None) -> int:
+        rope, stretched = self.rope, round(self.rope.original_context * self.rope.stretch)
+        limits = {"max_position_embeddings": max(rope.max_positions, stretched if rope.scaling == "yarn" else 0)}
+        # Within the window, sliding-window attention is full attention.
+        if window := getattr(self.config, "sliding_window", None):
+            limits["sliding_window; attention beyond it is not implemented"] = window
+        if rope.parameters.get("llama_4_scaling_beta"):
+            limits["llama_4_scaling_beta; scaling the queries beyond it is not implemented"] = rope.original_context
+        if rope.scaling == "longrope" and not rope.is_long:
+            limits["original_max_position_embeddings"] = rope.original_context
+        reason = min(limits, key=limits.__getitem__)
+        if asked and asked > limits[reason]:
+            raise StartupError(f"--max-model-len {asked} exceeds the model's {limits[reason]} ({reason})")
+        return int(asked or limits[reason])
 
     def expected_shapes(self) -> dict[str, tuple[int, ...]]:
         shapes = expected_shapes(self.config, self.names, self.head_dim, self.mlp_width)
@@ -119,7 +125,8 @@ class Checkpoint:
         else:
             tensors = self.tensors | {name: rounded_tensor(self.tensors[name], bits[name]) for name in bits}
         multipliers = Multipliers.of(self.config) if self.is_granite else Multipliers()
-        return WeightReader(tensors, self.names, self.config.num_hidden_layers, self.head_dim, multipliers, dtype)
+        layers, turned_dim = self.config.num_hidden_layers, self.rope.turned_dim
+        return WeightReader(tensors, self.names, layers, self.head_dim, multipliers, dtype, turned_dim)
 
 
 def open_checkpoint(settings: WorkerSettings) -> Checkpoint:
@@ -137,6 +144,9 @@ def open_checkpoint(settings: WorkerSettings) -> Checkpoint:
     else:
         checkpoint = _open_gguf(path if is_file else fetch_tagged(find_files(place, settings.revision), tag))
     check_weights(checkpoint)
+    # transformers changes LongRoPE's factors when a text outgrows the original context. A cache cannot follow that.
+    if checkpoint.rope.scaling == "longrope" and (settings.max_model_len or 0) > checkpoint.rope.original_context:
+        checkpoint = with_tensors(replace(checkpoint, has_long_rope=True), checkpoint.tensors, [checkpoint.fingerprint])
     return with_rounding(checkpoint, settings.quantization) if settings.quantization else checkpoint
 
 
@@ -171,7 +181,7 @@ def _open_safetensors(files: Files, dummy: bool) -> Checkpoint:
             f"as in {files.model}:Q4_K_M. It has {', '.join(offered)}"
         )
     folder = files.fetch(["config.json"])
-    raw = read_json(folder / "config.json")
+    raw = text_config(read_json(folder / "config.json"))
     checkpoint = Checkpoint(folder, parse_config(raw, folder / "config.json"), dummy)
     if unsupported := unsupported_feature(checkpoint.config, checkpoint.head_dim):
         raise StartupError(f"{files.model} cannot be computed correctly: {unsupported} is not supported")
@@ -182,8 +192,7 @@ def _open_safetensors(files: Files, dummy: bool) -> Checkpoint:
     weights = [] if dummy else choose_weight_files(files, raw)
     folder = files.fetch(small_files(files) + weights)
     tensors, samples = list_tensors([folder / name for name in weights])
-    # Old versions of transformers saved RoPE's frequencies, which follow from the config.
-    tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith("inv_freq")}
+    tensors = text_tensors(tensors)
     if scheme:
         tensors = combine(scheme, tensors, checkpoint.expected_shapes())
         if formats := _formats(tensors.values()):
@@ -193,20 +202,32 @@ def _open_safetensors(files: Files, dummy: bool) -> Checkpoint:
     if checkpoint.config.tie_word_embeddings and head in tensors and embedding not in tensors:
         tensors[embedding] = tensors.pop(head)
     identity = {key: value for key, value in raw.items() if key not in ("_name_or_path", "transformers_version")}
-    return with_tensors(replace(checkpoint, folder=folder), tensors, [identity, samples])
+    return with_tensors(replace(checkpoint, folder=folder), _unfused(checkpoint, tensors), [identity, samples])
 
 
 def _open_gguf(path: Path) -> Checkpoint:
     file = read_parts(path)
     config = gguf_config(file.metadata, file.tensors)
-    tensors = {name: tensor for name, tensor in file.tensors.items() if name != ROPE_DIVISORS}
+    tensors = {name: tensor for name, tensor in file.tensors.items() if name not in ROPE_TENSORS}
     formats = _formats(tensors.values())
     if decoded := _formats(tensor for tensor in tensors.values() if tensor.bits is None):
         log.warning("weights_decoded", types=decoded, note="no integer kernel reads them; each takes 2 bytes of memory")
     quantization = f"GGUF {formats}" if formats else None
     checkpoint = Checkpoint(path, config, dummy=False, gguf=file.metadata, quantization=quantization)
     identity = {key: value for key, value in file.metadata.values.items() if key.startswith(f"{config.model_type}.")}
-    return with_tensors(checkpoint, tensors, [identity, file.samples])
+    return with_tensors(checkpoint, _unfused(checkpoint, tensors), [identity, file.samples])
+
+
+def _unfused(checkpoint: Checkpoint, tensors: dict[str, Stored]) -> dict[str, Stored]:
+    """Q, K and V apart, where a file has them as one matrix. One of the wrong size is left for `check_weights`."""
+    names, shapes = checkpoint.names, checkpoint.expected_shapes()
+    for index in range(checkpoint.config.num_hidden_layers if names.fused_qkv else 0):
+        fused, *parts = (f"{names.layer.format(index)}{module}.weight" for module in (names.fused_qkv, *names.qkv))
+        bounds = list(accumulate((shapes[part][0] for part in parts), initial=0))
+        if fused in tensors and tensors[fused].shape[0] == bounds[-1]:
+            whole = tensors.pop(fused)
+            tensors |= {part: row_range(whole, *rows) for part, rows in zip(parts, pairwise(bounds), strict=True)}
+    return tensors
 
 
 def with_rounding(checkpoint: Checkpoint, rounding: str) -> Checkpoint:

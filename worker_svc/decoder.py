@@ -1,6 +1,6 @@
 """The transformer, written once over the few operations that a device supplies."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from steeple.common.blocks import BLOCK_SIZE
 from worker_svc.batch import Batch
 from worker_svc.checkpoint import Checkpoint
+from worker_svc.rope import rotation
 from worker_svc.weights.matrix import Weight
 from worker_svc.weights.reader import WeightReader
 
@@ -28,6 +29,8 @@ class Shape:
     norm_eps: float
     # [positions, head_dim / 2, 2]: cosine and sine. Q and K are ordered so that RoPE turns adjacent pairs.
     rotation: Tensor
+    # Layers without RoPE get a table that turns nothing.
+    plain_layers: Collection[int] = ()
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint, max_len: int) -> "Shape":
@@ -39,7 +42,8 @@ class Shape:
             checkpoint.head_dim,
             (config.attention_multiplier or usual_scale) if checkpoint.is_granite else usual_scale,
             config.rms_norm_eps,
-            _rotation(checkpoint.frequencies(), max_len),
+            checkpoint.rope.table(max_len),
+            [index for index, has_rope in enumerate(getattr(config, "no_rope_layers", ())) if not has_rope],
         )
 
     @classmethod
@@ -54,16 +58,19 @@ class Shape:
             attention.emb_kq_per_head,
             attention.scale_factor or attention.emb_kq_per_head**-0.5,
             config.norm_eps,
-            _rotation(frequencies, config.max_expected_seq_len),
+            rotation(frequencies, config.max_expected_seq_len),
         )
+
+    def rotations(self, store: Callable[[Tensor], Array]) -> list[Array]:
+        """Each layer's table, as a device keeps it."""
+        tables = [store(self.rotation)] * self.num_layers
+        if self.plain_layers:
+            still = store(torch.tensor([1.0, 0.0]).expand_as(self.rotation).contiguous())
+            tables = [still if layer in self.plain_layers else table for layer, table in enumerate(tables)]
+        return tables
 
     def block_bytes(self, dtype: torch.dtype) -> int:
         return 2 * self.num_layers * self.num_kv_heads * self.head_dim * BLOCK_SIZE * dtype.itemsize
-
-
-def _rotation(frequencies: Tensor, max_len: int) -> Tensor:
-    angles = torch.outer(torch.arange(max_len, dtype=torch.float32), frequencies)
-    return torch.stack([angles.cos(), angles.sin()], dim=-1)
 
 
 class Ops(Protocol[Array, Matrix, Layout]):

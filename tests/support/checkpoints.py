@@ -2,6 +2,7 @@
 
 import json
 import random
+from copy import deepcopy
 from dataclasses import replace
 from functools import lru_cache
 
@@ -46,6 +47,41 @@ FAMILIES = {
     },
     "qwen3": {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
 }
+_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 256}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 500.0,
+    "partial_rotary_factor": 0.75,
+    "original_max_position_embeddings": 512,
+    "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5],
+    "long_factor": [1.2, 2.0, 3.0, 5.0, 8.0, 13.0],
+}
+# These run on cpu and cuda.
+MORE_FAMILIES = {
+    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
+    "qwen2.5-yarn": {"model_type": "qwen2", "rope_parameters": _YARN | {"beta_fast": 8.0}},
+    "llama-linear": {
+        "model_type": "llama",
+        "rope_parameters": {"rope_type": "linear", "rope_theta": 9.0, "factor": 2.0},
+    },
+    "phi-3": {"model_type": "phi3", "sliding_window": 511},
+    "phi-4-mini": {"model_type": "phi3", "rope_parameters": _LONGROPE, "original_max_position_embeddings": 512},
+    "smollm3": {"model_type": "smollm3", "num_hidden_layers": 5, "rope_parameters": _YARN},
+    "ministral": {
+        "model_type": "ministral",
+        "head_dim": 24,
+        "sliding_window": 512,
+        "layer_types": ["full_attention", "sliding_attention"],
+    },
+    "ministral-3": {
+        "model_type": "ministral3",
+        "head_dim": 24,
+        "rope_parameters": _YARN
+        | {"factor": 2.0, "original_max_position_embeddings": 512}
+        | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1},
+    },
+}
+ALL_FAMILIES = FAMILIES | MORE_FAMILIES
 
 
 def write_checkpoint(folder, family="llama", dtype=torch.bfloat16, seed=0, **overrides):
@@ -64,7 +100,7 @@ def write_checkpoint(folder, family="llama", dtype=torch.bfloat16, seed=0, **ove
         "eos_token_id": EOS,
     }
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**base | FAMILIES[family] | overrides))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**deepcopy(base | ALL_FAMILIES[family] | overrides)))
     for name, weight in model.named_parameters():
         # Norms and biases get values too, or a wrong use of them would go unseen.
         weight.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
@@ -113,7 +149,7 @@ def _gaps(model, prompt, output):
     return (logits.amax(1) - logits[range(len(output)), list(output)]).tolist()
 
 
-def assert_greedy(model, prompt, output):
+def assert_greedy(model, prompt, output, margin=NEAR_TIE):
     """Each output token is transformers' float32 choice after the tokens before it, or ties with it."""
     assert output
-    assert max(_gaps(model, tuple(prompt), tuple(output))) <= NEAR_TIE
+    assert max(_gaps(model, tuple(prompt), tuple(output))) <= margin

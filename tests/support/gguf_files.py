@@ -13,7 +13,14 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tests.support.tokenizers import BOS, END_OF_TURN, EOS, TEMPLATE, VOCAB_SIZE, byte_level
 
-ARCHITECTURES = {"llama": "llama", "mistral": "llama", "granite": "granite", "granitemoehybrid": "granite"}
+ARCHITECTURES = {"mistral": "llama", "ministral": "llama", "ministral3": "mistral3", "granitemoehybrid": "granite"}
+ROPE_KEYS = {
+    "factor": "rope.scaling.factor",
+    "original_max_position_embeddings": "rope.scaling.original_context_length",
+    "beta_fast": "rope.scaling.yarn_beta_fast",
+    "mscale_all_dim": "rope.scaling.yarn_log_multiplier",
+    "llama_4_scaling_beta": "attention.temperature_scale",
+}
 
 
 def random_blocks(kind, rows, inputs, seed=0):
@@ -95,6 +102,7 @@ def _metadata(config, architecture):
         "{arch}.attention.head_count": config.num_attention_heads,
         "{arch}.attention.head_count_kv": config.num_key_value_heads,
         "{arch}.attention.key_length": _head_dim(config),
+        "{arch}.attention.value_length": _head_dim(config),
         "{arch}.attention.layer_norm_rms_epsilon": config.rms_norm_eps,
         "{arch}.rope.freq_base": config.rope_parameters["rope_theta"],
         **vocabulary_of(byte_level(), VOCAB_SIZE),
@@ -105,6 +113,14 @@ def _metadata(config, architecture):
         "tokenizer.ggml.add_bos_token": True,
         "tokenizer.chat_template": TEMPLATE,
     }
+    rope = config.rope_parameters
+    if rope["rope_type"] in ("linear", "yarn", "longrope"):
+        metadata["{arch}.rope.scaling.type"] = rope["rope_type"]
+        metadata |= {f"{{arch}}.{key}": rope.get(parameter) for parameter, key in ROPE_KEYS.items()}
+    if rope["rope_type"] == "longrope":
+        metadata["{arch}.rope.scaling.type"] = None
+        metadata["{arch}.rope.scaling.attn_factor"] = ROPE_INIT_FUNCTIONS["longrope"](config, "cpu")[1]
+        metadata["{arch}.rope.dimension_count"] = 2 * len(rope["long_factor"])
     if architecture == "granite":
         metadata |= {
             "{arch}.attention.scale": config.attention_multiplier,
@@ -123,7 +139,7 @@ def _tensors(folder, config, architecture):
         if "input_linear" in name:
             for part, half in zip(("gate", "up"), weight.chunk(2), strict=True):
                 weights[name.replace("shared_mlp.input_linear", f"mlp.{part}_proj")] = half
-        elif re.search("[qk]_proj", name) and architecture != "qwen3":
+        elif re.search("[qk]_proj", name) and architecture not in ("qwen2", "qwen3", "phi3"):
             weights[name] = weight.unflatten(0, (-1, 2, _head_dim(config) // 2)).transpose(1, 2).flatten(0, 2)
         else:
             weights[name.replace("shared_mlp.output_linear", "mlp.down_proj")] = weight
@@ -132,4 +148,7 @@ def _tensors(folder, config, architecture):
     if config.rope_parameters["rope_type"] == "llama3":
         plain = config.rope_parameters["rope_theta"] ** -(torch.arange(0, _head_dim(config), 2) / _head_dim(config))
         tensors["rope_freqs.weight"] = plain / ROPE_INIT_FUNCTIONS["llama3"](config, "cpu")[0]
+    for length in ("short", "long"):
+        if factors := config.rope_parameters.get(f"{length}_factor"):
+            tensors[f"rope_factors_{length}.weight"] = torch.tensor(factors)
     return tensors

@@ -73,7 +73,7 @@ def test_only_the_right_files_are_downloaded_and_they_serve_offline(single, shar
         cache = publish(litter(folder, other_weights), monkeypatch)
         online = opened("someone/model")
         assert sorted(path.name for path in cache.iterdir()) == wanted
-        monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: 1 / 0)
+        monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda model, revision: 1 / 0)
         assert opened("someone/model").fingerprint == online.fingerprint
 
 

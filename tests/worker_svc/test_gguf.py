@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, models
 
 from steeple.common.settings import StartupError
 from tests.support.checkpoints import (
-    FAMILIES,
+    ALL_FAMILIES,
     GRANITE,
     SMOL,
     assert_matches,
@@ -61,7 +61,7 @@ def test_weights_equal_the_packages_decoding(kind, tmp_path):
             assert isinstance(weight, Quantized) and weight.values.max() == 2**weight.bits - 1
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_every_family_matches_transformers(family, tmp_path):
     folder = write_checkpoint(tmp_path, family)
     engine = Engine(load(write_gguf(folder, tmp_path / "model.gguf", "BF16")))
@@ -166,8 +166,8 @@ def test_the_fingerprint_tells_types_and_settings_apart(tmp_path):
         ({"split.tensors.count": 99}, "hold 21 tensors, but should hold 99"),
         ({"general.type": "adapter"}, "type adapter"),
         ({"{arch}.expert_count": 8}, "mixture of experts"),
-        ({"{arch}.rope.scaling.type": "yarn"}, "RoPE scaling yarn"),
-        ({"{arch}.rope.scaling.factor": 2.0}, "RoPE scaling linear"),
+        ({"{arch}.rope.scaling.type": "dynamic"}, "RoPE scaling dynamic"),
+        ({"{arch}.rope.scaling.attn_factor": 2.0}, "attn_factor"),
         ({"{arch}.rope.dimension_count": 8}, "part of a head"),
         ({"{arch}.pooling_type": 3}, "embedding model"),
         ({"{arch}.attention.sliding_window": 128}, "sliding_window"),

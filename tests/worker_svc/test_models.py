@@ -5,10 +5,19 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import Mistral3Config, Mistral3ForConditionalGeneration
 
 from steeple.common.settings import StartupError
 from steeple.v1.worker_pb2 import Admission, ExecuteRequest
-from tests.support.checkpoints import FAMILIES, assert_matches, ids, reference_logits, write_checkpoint
+from tests.support.checkpoints import (
+    ALL_FAMILIES,
+    FAMILIES,
+    assert_matches,
+    ids,
+    opened,
+    reference_logits,
+    write_checkpoint,
+)
 from tests.support.engine import GREEDY, Engine, load
 from tests.support.tokenizers import END_OF_TURN, EOS
 from worker_svc.checkpoint import describe, open_checkpoint
@@ -24,17 +33,63 @@ def caches(device):
     return [torch.as_tensor(layer) for layer in (*device.decoder.ops.keys, *device.decoder.ops.values)]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_every_family_matches_transformers(family, tmp_path):
     folder = write_checkpoint(tmp_path, family)
     for kernels in KERNELS:
         engine = Engine(load(folder, cpu_kernels=kernels, max_num_batched_tokens=100, max_microbatch_tokens=37))
         assert_matches(folder, engine, engine.generate([ids(5), ids(300), ids(64)], 4))
-    # Spyre runs the fms model itself, so that must be right too.
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_fms_model_that_spyre_runs_matches_transformers(family, tmp_path):
+    folder = write_checkpoint(tmp_path, family)
     model = load_model(open_checkpoint(WorkerSettings(model=str(folder))), torch.float32, 512)
     torch.testing.assert_close(
         model(torch.tensor([ids(300)]))[0], reference_logits(folder, ids(300)), atol=2e-4, rtol=0
     )
+
+
+def test_longrope_takes_its_long_factors_only_for_a_context_that_needs_them(tmp_path):
+    folder = write_checkpoint(tmp_path, "phi-4-mini")
+    assert opened(folder).max_model_len(None) == 512
+    assert opened(folder).fingerprint != opened(folder, max_model_len=513).fingerprint
+    engine = Engine(load(folder, max_model_len=1024))
+    assert_matches(folder, engine, engine.generate([ids(600)], 2))
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "context"),
+    [
+        ("qwen2.5-yarn", {"max_position_embeddings": 256}, 1024),
+        ("qwen2", {"sliding_window": 64, "use_sliding_window": False}, 1024),
+        ("ministral", {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}, 512),
+        ("ministral-3", {}, 512),
+    ],
+)
+def test_the_context_is_all_that_can_be_computed_rightly(family, change, context, tmp_path):
+    path = write_checkpoint(tmp_path, family) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert opened(tmp_path).max_model_len(None) == context
+
+
+def test_a_language_model_is_taken_out_of_its_wrapping_with_an_image_encoder(tmp_path):
+    text = write_checkpoint(tmp_path / "text", "ministral-3")
+    vision = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    parts = {"vision_config": vision, "text_config": json.loads((text / "config.json").read_text())}
+    model = Mistral3ForConditionalGeneration(Mistral3Config(**parts, tie_word_embeddings=False)).float()
+    model.save_pretrained(tmp_path / "whole")
+    engine = Engine(load(tmp_path / "whole"))
+    (request,) = engine.generate([ids(70)], 1)
+    torch.testing.assert_close(engine.logits(request)[0], model(torch.tensor([ids(70)])).logits[0, -1])
+
+
+def test_a_tekken_file_beside_the_tokenizer_changes_nothing(tmp_path):
+    folder = write_checkpoint(tmp_path, "mistral")
+    before = describe(opened(folder), "m")
+    (folder / "tekken.json").write_text("{}")
+    (folder / "consolidated.safetensors").write_text("")
+    assert describe(opened(folder), "m") == before
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
@@ -102,8 +157,9 @@ def test_the_description_has_every_end_of_sequence_id_and_tells_weights_apart(ti
     [
         ("llama", {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}, "yarn"),
-        ("llama", {"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 2.0}}, "linear"),
+        ("llama", {"rope_parameters": None, "rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("phi-3", {"num_key_value_heads": 4}, "lacks the weight .*q_proj"),
         ("llama", {"hidden_act": "gelu"}, "gelu"),
         ("llama", {"head_dim": 32}, "head_dim"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization"),

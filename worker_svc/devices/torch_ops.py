@@ -45,6 +45,7 @@ class TorchOps:
 
     def __init__(self, shape: Shape, cache_dtype: torch.dtype = torch.float32) -> None:
         self._shape, self._cache_dtype = shape, cache_dtype
+        self._rotations = shape.rotations(torch.view_as_complex)
         self.keys = self.values = torch.empty(0)
 
     def matrix(self, weights: Iterable[Weight], bias: Tensor | None) -> Matrix:
@@ -100,7 +101,7 @@ class TorchOps:
         q, k, v = heads.split([shape.num_heads, shape.num_kv_heads, shape.num_kv_heads], dim=1)
         if head_norms:
             q, k = self._norm(q, head_norms[0]), self._norm(k, head_norms[1])
-        turn = torch.view_as_complex(shape.rotation[layout.positions, None])
+        turn = self._rotations[layer][layout.positions, None]
         q, k = (torch.view_as_real(torch.view_as_complex(t.unflatten(2, (-1, 2))) * turn).flatten(2) for t in (q, k))
         self.keys[layer].flatten(0, 1)[layout.places] = k.to(self._cache_dtype)
         self.values[layer].flatten(0, 1)[layout.places] = v.to(self._cache_dtype)

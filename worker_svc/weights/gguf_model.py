@@ -14,9 +14,24 @@ from worker_svc.weights.names import GGUF
 from worker_svc.weights.stored import ALL, Stored
 
 # Mistral's files call themselves llama, and those of dense Granite 4 granite.
-ARCHITECTURES = ("llama", "granite", "qwen3")
-# Llama 3.1's RoPE scaling comes as a tensor, with a divisor for each frequency.
-ROPE_DIVISORS = "rope_freqs.weight"
+ARCHITECTURES = ("llama", "granite", "qwen2", "qwen3", "phi3", "smollm3", "mistral3")
+# The RoPE scalings of Llama 3.1 and Phi come as tensors, with a divisor for each frequency.
+ROPE_TENSORS = {
+    "rope_freqs.weight": "divisors",
+    "rope_factors_short.weight": "short_factor",
+    "rope_factors_long.weight": "long_factor",
+}
+# Keys of a file, and of transformers' rope_parameters.
+_ROPE_KEYS = {
+    "rope.scaling.factor": "factor",
+    "rope.scale_linear": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_attn_factor": "attention_factor",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
+    "attention.temperature_scale": "llama_4_scaling_beta",
+}
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 
@@ -80,15 +95,11 @@ def gguf_config(metadata: Metadata, tensors: dict[str, Stored]) -> Any:
 
     hidden, heads = size("embedding_length"), size("attention.head_count")
     head_dim, kv_heads = size("attention.key_length", hidden // heads), size("attention.head_count_kv", heads)
-    if size("rope.dimension_count", head_dim) != head_dim or head_dim % 2:
+    turned_dim, layers = size("rope.dimension_count", head_dim), size("block_count")
+    if turned_dim > head_dim or turned_dim % 2 or head_dim % 2 or (turned_dim < head_dim and family != "phi3"):
         raise StartupError(f"{metadata.path} cannot be computed correctly: RoPE on a part of a head is not supported")
     if heads % kv_heads:
         raise StartupError(f"{metadata.path} has {kv_heads} KV heads, which do not divide its {heads} heads")
-    rope: dict[str, Any] = {"rope_theta": number("rope.freq_base", 10000.0)}
-    if divisors := tensors.get(ROPE_DIVISORS):
-        if divisors.shape != (head_dim // 2,) or divisors.format not in FLOAT_TYPES:
-            raise StartupError(f"{ROPE_DIVISORS} in {metadata.path} must hold {head_dim // 2} floats")
-        rope["divisors"] = divisors.read(ALL)
     embedding, first_layer = tensors.get(f"{GGUF.embedding}.weight"), GGUF.layer.format(0)
     vocabulary = metadata.get("tokenizer.ggml.tokens", list, [])
     formats = {tensor.format for tensor in tensors.values() if len(tensor.shape) == 2}
@@ -97,14 +108,16 @@ def gguf_config(metadata: Metadata, tensors: dict[str, Stored]) -> Any:
         vocab_size=len(vocabulary) or (embedding.shape[0] if embedding else 0),
         hidden_size=hidden,
         intermediate_size=size("expert_shared_feed_forward_length", size("feed_forward_length")),
-        num_hidden_layers=size("block_count"),
+        num_hidden_layers=layers,
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
         head_dim=head_dim,
         max_position_embeddings=size("context_length"),
         sliding_window=metadata.get(f"{family}.attention.sliding_window", int, 0),
         rms_norm_eps=number("attention.layer_norm_rms_epsilon"),
-        rope_parameters=rope,
+        rope_parameters=_rope(metadata, family, tensors, turned_dim) | {"partial_rotary_factor": turned_dim / head_dim},
+        # A file does not say that every fourth layer of SmolLM3 goes without.
+        no_rope_layers=[family != "smollm3" or index % 4 != 3 for index in range(layers)],
         attention_bias=f"{first_layer}{GGUF.qkv[0]}.bias" in tensors,
         mlp_bias=f"{first_layer}{GGUF.down}.bias" in tensors,
         tie_word_embeddings=f"{GGUF.head}.weight" not in tensors,
@@ -117,16 +130,34 @@ def gguf_config(metadata: Metadata, tensors: dict[str, Stored]) -> Any:
     )
 
 
+def _rope(metadata: Metadata, family: str, tensors: dict[str, Stored], turned_dim: int) -> dict[str, Any]:
+    rope: dict[str, Any] = {"rope_theta": metadata.get(f"{family}.rope.freq_base", float, 10000.0), "mscale": 1}
+    for key, parameter in _ROPE_KEYS.items():
+        kind = int if key.endswith("length") else float
+        if f"{family}.{key}" in metadata.values:
+            rope[parameter] = metadata.get(f"{family}.{key}", kind)
+    for name, parameter in ROPE_TENSORS.items():
+        if divisors := tensors.get(name):
+            if divisors.shape != (turned_dim // 2,) or divisors.format not in FLOAT_TYPES:
+                raise StartupError(f"{name} in {metadata.path} must hold {turned_dim // 2} floats")
+            rope[parameter] = divisors.read(ALL)
+    scaling = metadata.get(f"{family}.rope.scaling.type", str, "linear" if rope.get("factor") else "none")
+    if "short_factor" in rope and "long_factor" in rope:
+        magnitude = metadata.get(f"{family}.rope.scaling.attn_factor", float, 1.0)
+        return rope | {"rope_type": "longrope", "attention_factor": magnitude}
+    return rope | {"rope_type": scaling if scaling in ("linear", "yarn") else "default"}
+
+
 def _unsupported(metadata: Metadata, family: str) -> str | None:
     """The first feature that the decoder would ignore, of those that leave no tensor behind."""
     own = {key.removeprefix(f"{family}."): value for key, value in metadata.values.items()}
-    factor = own.get("rope.scaling.factor") or own.get("rope.scale_linear") or 1
-    scaling = own.get("rope.scaling.type", "none" if factor == 1 else "linear")
+    scaling = own.get("rope.scaling.type", "none")
     kind = own.get("general.type", "model")
     found = {
         f"a file of the type {kind}": kind != "model",
         "mixture of experts (expert_count)": bool(own.get("expert_count")),
-        f"the RoPE scaling {scaling}": scaling != "none",
+        f"the RoPE scaling {scaling}": scaling not in ("none", "linear", "yarn", "longrope"),
+        "rope.scaling.attn_factor": family != "phi3" and own.get("rope.scaling.attn_factor", 1) != 1,
         "attention without RoPE": family == "granite" and not own.get("rope.scaling.finetuned", True),
         "an embedding model (pooling_type)": bool(own.get("pooling_type")) or not own.get("attention.causal", True),
     }

@@ -10,7 +10,7 @@ from steeple.v1.scheduler_pb2 import Model
 from worker_svc.weights.gguf_file import Metadata
 
 # A file has no room for the list of ids that end an answer, so they are also known by their spelling.
-END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end_of_text|>", "<|endoftext|>")
+END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|end_of_text|>", "<|endoftext|>")
 _TEMPLATE_VARIABLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 
@@ -20,6 +20,10 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _GPT_4 = rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
 _QWEN = rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
+_GPT_4O = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTIONS}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTIONS}?"
+    rf"|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+)
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
 
 
@@ -38,6 +42,7 @@ SPLITTINGS = {
     **dict.fromkeys(("dbrx", "smaug-bpe"), _Splitting((_GPT_4,))),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _Splitting((_GPT_4,), whole_words=True, adds_bos=True)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting((_QWEN,), composes_accents=True)),
+    "gpt-4o": _Splitting((_GPT_4O,)),
     "tekken": _Splitting((_TEKKEN,), whole_words=True, adds_bos=True),
 }
 
@@ -90,7 +95,12 @@ def _tokenizer(metadata: Metadata, tokens: list[str], roles: dict[str, int | Non
         raise StartupError(f"{metadata.path} has a tokenizer of the kind {kind}, which is not supported")
 
     added = [(token, type) for token, type in typed if type in (*_SPECIAL, TokenType.USER_DEFINED)]
-    tokenizer.add_tokens([AddedToken(token, normalized=False, special=type in _SPECIAL) for token, type in added])
+    is_phi_3, new = kind == "llama" and metadata.values["general.architecture"] == "phi3", []
+    for token, type in added:
+        # Phi-3's tokenizer drops the line break that its template puts after a role's token. A file cannot say so.
+        strips = is_phi_3 and token.startswith("<|") and token != "<|endoftext|>"
+        new.append(AddedToken(token, normalized=False, special=type in _SPECIAL, rstrip=strips))
+    tokenizer.add_tokens(new)
     pieces, specials = ["$A"], []
     if metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos) and (bos := roles["bos"]) is not None:
         pieces.insert(0, "bos")

@@ -21,6 +21,7 @@ class Names:
     down: str
     # RoPE turns element i of a head with element i + head_dim / 2, where the decoder turns adjacent ones.
     turns_halves: bool
+    fused_qkv: str | None = None  # What the file has in place of `qkv`.
 
 
 TRANSFORMERS = Names(
@@ -37,7 +38,11 @@ TRANSFORMERS = Names(
     down="mlp.down_proj",
     turns_halves=True,
 )
-GRANITE_4 = replace(TRANSFORMERS, gate_up=("shared_mlp.input_linear",), down="shared_mlp.output_linear")
+# The families that differ from it.
+TRANSFORMERS_NAMES = {
+    "granitemoehybrid": replace(TRANSFORMERS, gate_up=("shared_mlp.input_linear",), down="shared_mlp.output_linear"),
+    "phi3": replace(TRANSFORMERS, gate_up=("mlp.gate_up_proj",), fused_qkv="self_attn.qkv_proj"),
+}
 GGUF = Names(
     embedding="token_embd",
     final_norm="output_norm",
@@ -53,7 +58,10 @@ GGUF = Names(
     turns_halves=False,
 )
 # llama.cpp's converter reorders the rows of Q and K in the other families only.
-GGUF_QWEN_3 = replace(GGUF, turns_halves=True)
+GGUF_NAMES = {
+    **dict.fromkeys(("qwen2", "qwen3"), replace(GGUF, turns_halves=True)),
+    "phi3": replace(GGUF, turns_halves=True, gate_up=("ffn_up",), fused_qkv="attn_qkv"),
+}
 FMS = Names(
     embedding="base_model.embedding",
     final_norm="base_model.dec_norm",
@@ -83,9 +91,11 @@ def expected_shapes(config: Any, names: Names, head_dim: int, mlp_width: int) ->
         norms |= dict.fromkeys(names.head_norms, (head_dim,))
 
     layer: dict[str, tuple[int, ...]] = {f"{name}.weight": shape for name, shape in (norms | attention | mlp).items()}
-    if family != "mistral" and config.attention_bias:
+    if family == "qwen2":
+        layer |= {f"{name}.bias": attention[name][:1] for name in names.qkv}
+    if family in ("llama", "granite", "granitemoehybrid", "qwen3", "smollm3") and config.attention_bias:
         layer |= {f"{name}.bias": shape[:1] for name, shape in attention.items()}
-    if family in ("llama", "granite") and config.mlp_bias:
+    if family in ("llama", "granite", "smollm3") and config.mlp_bias:
         layer |= {f"{name}.bias": shape[:1] for name, shape in mlp.items()}
 
     table = config.vocab_size, hidden

@@ -46,6 +46,7 @@ class WeightReader:
     head_dim: int
     multipliers: Multipliers
     dtype: torch.dtype | None = None  # For floats. None leaves each as it is stored.
+    turned_dim: int | None = None  # The part of a head that RoPE turns. None is all of it.
 
     @classmethod
     def of(cls, model: Any) -> "WeightReader":
@@ -104,8 +105,10 @@ class WeightReader:
         return self.names.turns_halves and module.endswith((*self.names.qkv[:2], *self.names.head_norms))
 
     def _paired(self, count: int) -> Tensor:
-        """Rows 0, half, 1, half + 1, ... of each head."""
-        return torch.arange(count).view(-1, 2, self.head_dim // 2).transpose(1, 2).flatten()
+        """Rows 0, half, 1, half + 1, ... of each head's turned part, and then the rest."""
+        rows, turned = torch.arange(count).view(-1, self.head_dim), self.turned_dim or self.head_dim
+        pairs = rows[:, :turned].unflatten(1, (2, -1)).transpose(1, 2).flatten(1)
+        return torch.cat([pairs, rows[:, turned:]], dim=1).flatten()
 
 
 @contextmanager

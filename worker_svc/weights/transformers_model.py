@@ -5,7 +5,9 @@ from typing import Any
 
 from steeple.common.settings import StartupError
 from steeple.v1.scheduler_pb2 import Model
+from worker_svc.rope import SCALINGS
 from worker_svc.weights.files import Files, read_json
+from worker_svc.weights.stored import Stored
 
 # A config's model_type, and the class of transformers whose checkpoints it stands for.
 FAMILIES = {
@@ -13,9 +15,14 @@ FAMILIES = {
     "mistral": "MistralForCausalLM",
     "granite": "GraniteForCausalLM",
     "granitemoehybrid": "GraniteMoeHybridForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "phi3": "Phi3ForCausalLM",
+    "smollm3": "SmolLM3ForCausalLM",
+    "ministral": "MinistralForCausalLM",
+    "ministral3": "Ministral3ForCausalLM",
 }
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
 def small_files(files: Files) -> list[str]:
@@ -23,6 +30,24 @@ def small_files(files: Files) -> list[str]:
     endings = ".json", ".jinja", "merges.txt", "tokenizer.model"
     folders = "", "additional_chat_templates"
     return [name for name in files if name.rpartition("/")[0] in folders and name.endswith(endings)]
+
+
+def text_config(raw: dict[str, Any]) -> dict[str, Any]:
+    """Ministral 3 and Mistral Small 3.1 wrap their language model together with an image encoder, which goes unused."""
+    if raw.get("model_type") != "mistral3" or not isinstance(raw.get("text_config"), dict):
+        return raw
+    shared = {key: raw[key] for key in ("dtype", "torch_dtype", "quantization_config") if key in raw}
+    # Whether the head is tied shows in whether it is stored.
+    return {"model_type": "mistral", **shared, **raw["text_config"], "tie_word_embeddings": True}
+
+
+def text_tensors(tensors: dict[str, Stored]) -> dict[str, Stored]:
+    """The language model's, without RoPE's frequencies, which old versions of transformers saved."""
+    return {
+        name.removeprefix("language_model."): tensor
+        for name, tensor in tensors.items()
+        if not name.endswith("inv_freq") and not name.startswith(("vision_tower.", "multi_modal_projector."))
+    }
 
 
 def parse_config(raw: dict[str, Any], path: Path) -> Any:
@@ -50,14 +75,15 @@ def unsupported_feature(config: Any, head_dim: int) -> str | None:
     family, rope = config.model_type, config.rope_parameters or {}
     rope_type = rope.get("rope_type", "default")
     granite = family.startswith("granite")
-    other_layers = set(getattr(config, "layer_types", None) or ()) - {"attention", "full_attention"}
+    layers = set(getattr(config, "layer_types", None) or ())
+    other_layers = layers - {"attention", "full_attention", "sliding_attention"}
     spare_heads = config.num_attention_heads % config.num_key_value_heads
     found = {
         f"the layer type {', '.join(sorted(other_layers))}": other_layers,
         "mixture of experts (num_local_experts)": getattr(config, "num_local_experts", 0),
         "a position_embedding_type other than rope": getattr(config, "position_embedding_type", "rope") != "rope",
-        f"the RoPE scaling {rope_type}": rope_type != "default" and (rope_type != "llama3" or granite),
-        "partial_rotary_factor": rope.get("partial_rotary_factor", 1) != 1,
+        f"the RoPE scaling {rope_type}": rope_type not in SCALINGS or (granite and rope_type != "default"),
+        "partial_rotary_factor": family != "phi3" and rope.get("partial_rotary_factor", 1) != 1,
         f"the activation {config.hidden_act}": config.hidden_act not in ("silu", "swish"),
         f"a head_dim other than hidden_size / num_attention_heads in {family}": (granite or family == "llama")
         and head_dim * config.num_attention_heads != config.hidden_size,
@@ -77,7 +103,8 @@ def describe_tokenizer(folder: Path, config: Any) -> Model:
         from transformers import AutoTokenizer
 
         try:
-            tokenizer = AutoTokenizer.from_pretrained(folder, config=config)
+            # With mistral-common installed, a tekken.json would otherwise give a tokenizer of another kind.
+            tokenizer = AutoTokenizer.from_pretrained(folder, config=config, mistral_format=False)
             model.tokenizer_json = tokenizer.backend_tokenizer.to_str()
         except Exception as error:
             raise StartupError(f"cannot load the tokenizer in {folder}: {error}") from None

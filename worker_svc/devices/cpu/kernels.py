@@ -23,7 +23,7 @@ parallel = kernel(fastmath=True, parallel=True)
 
 
 @serial
-def _exp2(x: np.float32) -> np.float32:
+def exp2(x: np.float32) -> np.float32:
     """Vectorizes, unlike libm's. Its series is exact to float32, and what would be tiny is 0, not a slow denormal."""
     clamped = min(max(x, np.float32(-64)), np.float32(64))
     whole = np.rint(clamped)
@@ -71,7 +71,7 @@ def add_norm(residual: Floats, x: Floats, scale: float, weight: Floats, eps: flo
 @serial
 def _gate(gate: Floats, up: Floats, out: Floats) -> None:
     for i in range(len(out)):
-        out[i] = gate[i] * up[i] / (ONE + _exp2(-LOG2_E * gate[i]))
+        out[i] = gate[i] * up[i] / (ONE + exp2(-LOG2_E * gate[i]))
 
 
 @parallel
@@ -134,10 +134,10 @@ def _fold_scores(scores: Floats, visible: int, state: Floats, sums: Floats) -> N
         highest = max(highest, scores[i])
     total = ZERO
     for i in range(len(scores)):
-        weight = _exp2(scores[i] - highest)
+        weight = exp2(scores[i] - highest)
         scores[i] = weight
         total += weight
-    fade = _exp2(state[0] - highest)
+    fade = exp2(state[0] - highest)
     state[0], state[1] = highest, state[1] * fade + total
     for i in range(len(sums)):
         sums[i] *= fade

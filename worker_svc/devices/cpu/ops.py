@@ -47,7 +47,7 @@ class TunedOps:
         self._instructions = instructions or usable_instructions()[0]
         self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._threads)
-        self._rotation = shape.rotation.flatten(1).numpy()
+        self._rotations = shape.rotations(lambda table: table.flatten(1).numpy())
         self._arena = Arena()
         self.keys: list[Any] = []
         self.values: list[Any] = []
@@ -107,7 +107,8 @@ class TunedOps:
         if head_norms:
             kernels.norm_heads(qkv, 0, shape.num_heads, head_norms[0], shape.norm_eps)
             kernels.norm_heads(qkv, shape.num_heads, shape.num_kv_heads, head_norms[1], shape.norm_eps)
-        kernels.rotate_and_store(qkv, shape.num_heads, self._rotation, layout.positions, layout.places, keys, values)
+        rotation = self._rotations[layer]
+        kernels.rotate_and_store(qkv, shape.num_heads, rotation, layout.positions, layout.places, keys, values)
         out = np.empty((len(qkv), shape.num_heads * shape.head_dim), np.float32)
         table = layout.batch.block_table
         kernels.attend(qkv, shape.attention_scale, keys, values, table, layout.tiles, out, self._threads)

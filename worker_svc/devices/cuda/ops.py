@@ -45,7 +45,7 @@ class CudaOps:
     ) -> None:
         self._shape, self._dtype, self._device = shape, dtype, card.device
         self._num_processors = card.num_processors
-        self._rotation = shape.rotation.to(card.device)
+        self._rotations = shape.rotations(lambda table: table.to(card.device))
         self._scale = shape.attention_scale * log2(e)
         self._group = shape.num_heads // shape.num_kv_heads
         self._padded_dim = max(MIN_DOT, next_power_of_2(shape.head_dim))
@@ -130,7 +130,7 @@ class CudaOps:
         elementwise.rotate_and_store[len(qkv), shape.num_kv_heads](
             qkv,
             *head_norms or (None, None),
-            self._rotation,
+            self._rotations[layer],
             layout.positions,
             layout.places,
             queries,

@@ -1,0 +1,93 @@
+"""Rotary position embeddings, with the scalings that stretch a model's context."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SCALINGS = ("default", "linear", "llama3", "yarn", "longrope")
+
+
+@dataclass(frozen=True)
+class Rope:
+    parameters: dict[str, Any]  # A config's rope_parameters.
+    head_dim: int
+    max_positions: int  # Its max_position_embeddings.
+    # LongRoPE has one set of factors for the original context, and another for longer ones.
+    is_long: bool = False
+
+    @property
+    def scaling(self) -> str:
+        return str(self.parameters.get("rope_type", "default"))
+
+    @property
+    def turned_dim(self) -> int:
+        """The leading elements of a head that it turns."""
+        return int(self.head_dim * self.parameters.get("partial_rotary_factor", 1))
+
+    @property
+    def original_context(self) -> int:
+        return int(self.parameters.get("original_max_position_embeddings") or self.max_positions)
+
+    @property
+    def stretch(self) -> float:
+        return float(self.parameters.get("factor") or self.max_positions / self.original_context)
+
+    def table(self, max_len: int) -> Tensor:
+        """[positions, head_dim / 2, 2]: cosine and sine. Pairs that do not turn have 1 and 0."""
+        table = torch.tensor([1.0, 0.0]).repeat(max_len, self.head_dim // 2, 1)
+        table[:, : self.turned_dim // 2] = rotation(self.frequencies(), max_len) * self._magnitude()
+        return table
+
+    def frequencies(self) -> Tensor:
+        """The angle for each position, of each pair that turns."""
+        rope, dim = self.parameters, self.turned_dim
+        plain: Tensor = 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim)
+        if self.scaling == "linear":
+            return plain / self.stretch
+        if self.scaling == "longrope":
+            return plain / torch.as_tensor(rope["long_factor" if self.is_long else "short_factor"])
+        if self.scaling == "default":
+            return plain.div(rope.get("divisors", 1))
+        # Pairs that turned often within the original context stay, those that turned little are slowed, and the rest
+        # are a blend of the two.
+        kept = (self._kept_by_yarn() if self.scaling == "yarn" else self._kept_by_llama3(plain)).clamp(0, 1)
+        blend: Tensor = (1 - kept) * plain / self.stretch + kept * plain
+        return blend
+
+    def _kept_by_llama3(self, plain: Tensor) -> Tensor:
+        few, many = self.parameters["low_freq_factor"], self.parameters["high_freq_factor"]
+        kept: Tensor = (self.original_context / (2 * math.pi / plain) - few) / (many - few)
+        return kept
+
+    def _kept_by_yarn(self) -> Tensor:
+        rope, pairs = self.parameters, self.turned_dim // 2
+
+        def pair_that_turns(times: float) -> float:
+            return pairs * math.log(self.original_context / (2 * math.pi * times), rope["rope_theta"])
+
+        first, last = pair_that_turns(rope.get("beta_fast") or 32), pair_that_turns(rope.get("beta_slow") or 1)
+        if rope.get("truncate", True):
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, self.turned_dim - 1)
+        return 1 - (torch.arange(pairs) - first) / (last - first or 0.001)
+
+    def _magnitude(self) -> float:
+        """Longer queries and keys make up for attention that is spread over more tokens."""
+        rope, growth = self.parameters, math.log(max(self.stretch, 1))
+        if rope.get("attention_factor") is not None:
+            return float(rope["attention_factor"])
+        if self.scaling == "longrope":
+            return math.sqrt(1 + growth / math.log(self.original_context))
+        if self.scaling != "yarn":
+            return 1.0
+        if rope.get("mscale") and rope.get("mscale_all_dim"):
+            return float((1 + 0.1 * rope["mscale"] * growth) / (1 + 0.1 * rope["mscale_all_dim"] * growth))
+        return 1 + 0.1 * growth
+
+
+def rotation(frequencies: Tensor, max_len: int) -> Tensor:
+    angles = torch.outer(torch.arange(max_len, dtype=torch.float32), frequencies)
+    return torch.stack([angles.cos(), angles.sin()], dim=-1)
