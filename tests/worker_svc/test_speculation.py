@@ -17,7 +17,7 @@ from steeple.common.settings import StartupError
 from steeple.results import fields_of
 from steeple.v1.scheduler_pb2 import TimedStep
 from steeple.v1.worker_pb2 import Sampling
-from tests.support.checkpoints import ids, write_checkpoint
+from tests.support.checkpoints import assert_greedy, ids, write_checkpoint
 from tests.support.engine import TICKET, load
 from tests.support.tokenizers import EOS, VOCAB_SIZE, tiny_model
 from tests.worker_svc.test_cuda_overlap import QueuingCpu
@@ -158,6 +158,20 @@ def test_the_cuda_device_checks_drafts_within_its_graphs(tiny):
     plain, _ = serve(device, **rest)
     found, requests = serve(device, lambda _: Oracle(plain, 0.2), burst_seconds=100, **rest)
     assert found == plain and sum(accepted for _, accepted in drafts_of(requests)) > 0
+
+
+@pytest.mark.triton
+def test_a_draft_model_runs_on_the_cuda_device(tiny):
+    pytest.importorskip("triton")
+    from tests.support.card import cuda
+
+    device, small = (cuda(tiny, dtype="float16") for _ in range(2))
+    small.warm_up = lambda: [TimedStep(num_tokens=size, seconds=0.001) for size in (1, 1000)]
+    model, options = DraftModel(small, VOCAB_SIZE), [{"temperature": 0}]
+    rest = {"options": options, "prompts": [ids(3)], "fused": True, "max_tokens": 5, "burst_seconds": 100}
+    found, requests = serve(device, lambda sampler: Speculator(device, FREE, sampler.grammars, model), **rest)
+    assert_greedy(tiny, ids(3), found[0][0][3:], margin=0.05)
+    assert drafts_of(requests)[0][1] > 0
 
 
 def test_a_lookup_follows_the_longest_match_and_learns_how_far_to_trust_it():
