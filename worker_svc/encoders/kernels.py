@@ -7,7 +7,7 @@ import numpy as np
 from numba import prange
 
 from worker_svc.batch import Ints
-from worker_svc.devices.cpu.kernels import LOG2_E, MASKED, ONE, ZERO, _exp2, parallel, serial
+from worker_svc.devices.cpu.kernels import LOG2_E, MASKED, ONE, ZERO, exp2, parallel, serial
 from worker_svc.devices.cpu.product import PANEL, Floats, product
 
 # Queries whose scores are held at once.
@@ -52,7 +52,7 @@ def _gelu(x: np.float32) -> np.float32:
 def _activate(x: Floats, bias: Floats, is_gelu: bool) -> None:
     for i in range(len(x)):
         value = x[i] + bias[i]
-        x[i] = _gelu(value) if is_gelu else value / (ONE + _exp2(-LOG2_E * value))
+        x[i] = _gelu(value) if is_gelu else value / (ONE + exp2(-LOG2_E * value))
 
 
 @parallel
@@ -102,7 +102,7 @@ def _weigh(scores: Floats, first: int, end: int) -> np.float32:
     for i in range(len(scores)):
         highest = max(highest, scores[i])
     for i in range(len(scores)):
-        weight = _exp2(scores[i] - highest)
+        weight = exp2(scores[i] - highest)
         scores[i] = weight
         total += weight
     return total
