@@ -1,21 +1,19 @@
 """Structured logging: readable on a terminal, and one JSON object a line elsewhere."""
 
 import faulthandler
+import json
 import logging
 import os
-import re
+import subprocess
 import sys
-import threading
-from typing import Any, NoReturn
+from multiprocessing.connection import wait
+from typing import IO, Any, NoReturn
 
 import structlog
 from structlog.typing import EventDict
 
+from steeple.common import stderr_relay
 from steeple.common.line_writer import LineWriter
-
-# gRPC's core starts a line with its level, the month and the day.
-_NATIVE_PREFIX = re.compile(r"[IEF]\d{4} ")
-_NATIVE_LEVELS = {"I": logging.INFO, "E": logging.ERROR, "F": logging.CRITICAL}
 
 
 class _Handler(logging.Handler):
@@ -23,49 +21,45 @@ class _Handler(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._stderr = open(os.dup(2), "w", errors="backslashreplace")  # noqa: SIM115
-        self._relay: threading.Thread | None = None
-        self.writer = LineWriter(lambda text: print(text, end="", file=self._stderr, flush=True))
-        faulthandler.enable(self._stderr)
+        self.stderr = open(os.dup(2), "w", errors="backslashreplace")  # noqa: SIM115
+        self._relay_ended: IO[bytes] | None = None
+        self.writer = LineWriter(lambda text: print(text, end="", file=self.stderr, flush=True))
+        faulthandler.enable(self.stderr)
 
-    def capture_stderr(self) -> None:
+    def capture_stderr(self, keys: EventDict) -> None:
         """gRPC's core and device runtimes write straight to the descriptor. Their lines become events too."""
-        source, sink = os.pipe()
-        os.dup2(sink, 2)
-        os.close(sink)
-
-        def relay() -> None:
-            with open(source, errors="replace") as lines:
-                for line in filter(None, map(str.rstrip, lines)):
-                    if line.startswith('{"time"'):  # From a child of this service.
-                        self.writer.put(line)
-                    else:
-                        level = _NATIVE_LEVELS[line[0]] if _NATIVE_PREFIX.match(line) else logging.WARNING
-                        self.emit(logging.LogRecord("stderr", level, "", 0, line, None, None))
-
-        self._relay = threading.Thread(target=relay, name="stderr", daemon=True)
-        self._relay.start()
+        command = [sys.executable, "-I", "-S", stderr_relay.__file__, json.dumps(keys)]
+        pipe = subprocess.PIPE
+        starter = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self.stderr, start_new_session=True)
+        assert starter.stdin is not None
+        with starter.stdin:
+            starter.wait()
+            os.dup2(starter.stdin.fileno(), 2)
+        self._relay_ended = starter.stdout  # The relay never writes there, so it turns readable when that ends.
 
     def emit(self, record: logging.LogRecord) -> None:
         self.writer.put(self.format(record))
 
     def close(self) -> None:
-        if self._relay:
-            os.dup2(self._stderr.fileno(), 2)
-            self._relay.join(1)
         self.writer.close()
+        if ended := self._relay_ended:
+            self._relay_ended = None
+            if os.path.sameopenfile(1, 2):
+                os.dup2(self.stderr.fileno(), 1)
+            os.dup2(self.stderr.fileno(), 2)
+            with ended:
+                wait([ended.fileno()], timeout=1)
         super().close()
 
 
-def configure_logging(service: str, level: str, capture_stderr: bool = True) -> LineWriter:
-    """Also routes other libraries' messages and warnings through the same format."""
+def configure_logging(service: str, level: str, capture_stderr: bool = True, **context: Any) -> LineWriter:
+    """Also routes other libraries' messages and warnings through the same format. Every event gets the `context`."""
     terminal = sys.stderr.isatty()
+    keys: dict[str, Any] = dict.fromkeys(("time", "level", "event", "service", "request_id", "trace_id"))
+    keys |= {"service": service, **context}
 
     def common_keys(logger: Any, method: str, event: EventDict) -> EventDict:
-        return dict.fromkeys(("time", "level", "event", "service", "request_id", "trace_id")) | {
-            "service": service,
-            **event,
-        }
+        return {**keys, **event}
 
     def for_terminal(logger: Any, method: str, event: EventDict) -> EventDict:
         """Keeps control characters in a value from acting on the terminal."""
@@ -87,7 +81,7 @@ def configure_logging(service: str, level: str, capture_stderr: bool = True) -> 
     handler = _Handler()
     handler.setFormatter(formatter(foreign_pre_chain=shared, processors=[formatter.remove_processors_meta, *renderers]))
     if capture_stderr and not terminal:
-        handler.capture_stderr()
+        handler.capture_stderr(keys)
     threshold = logging.getLevelNamesMapping()[level.upper()]
     logging.basicConfig(handlers=[handler], level=max(threshold, logging.WARNING), force=True)
     logging.getLogger("steeple").setLevel(threshold)
@@ -100,6 +94,11 @@ def configure_logging(service: str, level: str, capture_stderr: bool = True) -> 
         cache_logger_on_first_use=True,
     )
     return handler.writer
+
+
+def log_stream() -> IO[str] | None:
+    """The stderr that the process was given, for a child that keeps a log of its own."""
+    return next((handler.stderr for handler in logging.root.handlers if isinstance(handler, _Handler)), None)
 
 
 def exit_at_once(status: int) -> NoReturn:
