@@ -12,9 +12,11 @@ from steeple.v1.scheduler_pb2 import TimedStep, WorkerLimits
 from worker_svc.batch import Batch
 from worker_svc.checkpoint import Checkpoint
 from worker_svc.devices.pool import host_pool_size
+from worker_svc.devices.spyre import fp8
 from worker_svc.devices.spyre.followers import Followers
-from worker_svc.devices.spyre.limits import choose_shapes
+from worker_svc.devices.spyre.limits import choose_shapes, doubts, holds_fp8
 from worker_svc.devices.spyre.rank import Rank, weight_dtype
+from worker_svc.loading import check_family
 from worker_svc.resources import available_memory
 from worker_svc.settings import WorkerSettings
 from worker_svc.weights.precision import Precision, require_cache_dtype
@@ -27,9 +29,13 @@ class SpyreDevice:
     max_microbatch_tokens = sys.maxsize
 
     def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint, draft: None = None) -> None:
+        check_family(checkpoint)
         self.precision = _precision(settings, checkpoint)
         shapes = choose_shapes(settings, checkpoint)
         log.info("spyre_shapes", **asdict(shapes))
+        if settings.device == "spyre":
+            for doubt in doubts(shapes, checkpoint):
+                log.warning("spyre_shape_doubtful", reason=doubt)
         self._followers = Followers(settings, checkpoint, shapes)
         self.rank = Rank(settings, checkpoint, shapes)
         block_bytes = self.rank.block_bytes * shapes.ranks
@@ -63,9 +69,14 @@ open_device = SpyreDevice
 
 
 def _precision(settings: WorkerSettings, checkpoint: Checkpoint) -> Precision:
+    if holds_fp8(checkpoint):
+        fp8.check_fp8(checkpoint)
+        if settings.kv_cache_dtype != "auto":
+            raise StartupError(f"--kv-cache-dtype {settings.kv_cache_dtype} is not possible: this model's cache is FP8")
+        return Precision(weight_dtype(settings), cache_dtype=fp8.DTYPE)
     if checkpoint.quantization or checkpoint.gguf:
         kind = f"quantized weights ({checkpoint.quantization})" if checkpoint.quantization else "GGUF files"
-        raise StartupError(f"--device {settings.device} does not run {kind}; give it float safetensors")
+        raise StartupError(f"--device {settings.device} does not run {kind}; give it float or FP8 safetensors")
     dtype = require_cache_dtype(settings, weight_dtype(settings), settings.device)
     # Left to itself, spyre-eager widens the checkpoint's values and computes in float32, just as cpu does.
     is_like_cpu = settings.device == "spyre-eager" and settings.dtype == "auto"

@@ -1,4 +1,4 @@
-"""`spyre_paged_attn` for the CPU, with the same arguments. The one in ibm-fms copies the whole cache on each call."""
+"""`spyre_paged_attn` and its FP8 form for the CPU, with the same arguments. IBM's copy the whole cache on each call."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from fms.modules.attention import register_attention_op
 from torch import Tensor
 
 from steeple.common.blocks import blocks_for
+from worker_svc.devices.spyre.fp8 import values_of
 
 NAME = "steeple_paged_attn"
 
@@ -15,8 +16,10 @@ NAME = "steeple_paged_attn"
 def store(
     keys: Tensor, values: Tensor, key_cache: Tensor, value_cache: Tensor, *, slot_mapping: Tensor, **_: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    key_cache.flatten(0, 1)[slot_mapping] = keys
-    value_cache.flatten(0, 1)[slot_mapping] = values
+    for cache, new in (values_of(key_cache), keys), (values_of(value_cache), values):
+        if cache.dtype != new.dtype:  # FP8, which has no infinity to overflow to.
+            new = new.clamp(torch.finfo(cache.dtype).min, torch.finfo(cache.dtype).max).to(cache.dtype)
+        cache.flatten(0, 1)[slot_mapping] = new
     return key_cache, value_cache, key_cache, value_cache
 
 
@@ -39,7 +42,7 @@ def attend(
     for row, (first, end) in enumerate(zip(left_padded_prompt_mask.tolist(), current_tkv_mask.tolist(), strict=True)):
         blocks, count = block_table[row, : blocks_for(end)], min(query.shape[1], end - first)
         keys, values = (
-            cache.index_select(0, blocks).flatten(0, 1)[first:end].transpose(0, 1)[None]
+            values_of(cache).index_select(0, blocks).flatten(0, 1)[first:end].to(query.dtype).transpose(0, 1)[None]
             for cache in (key_cache, value_cache)
         )
         if count == 1:

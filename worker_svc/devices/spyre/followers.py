@@ -8,18 +8,20 @@ import pickle
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
 
 import structlog
 import torch
 
-from steeple.common.logs import configure_logging, exit_at_once
+from steeple.common.logs import configure_logging, exit_at_once, log_stream
 from steeple.common.ports import free_port
-from worker_svc.checkpoint import Checkpoint
+from worker_svc.checkpoint import Checkpoint, open_checkpoint
 from worker_svc.devices.spyre.limits import CompiledSizes
 from worker_svc.devices.spyre.rank import Rank
 from worker_svc.settings import WorkerSettings
+from worker_svc.spyre_host import log_stdout
 
 log = structlog.get_logger()
 
@@ -34,10 +36,11 @@ class Followers:
         for rank in range(1, shapes.ranks):
             command = [sys.executable, "-P", "-c", f"from {__name__} import follow; follow({rank})"]
             # In a session of its own, so that it outlasts a Ctrl-C for as long as rank 0 drains.
-            child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
+            child = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=log_stream(), start_new_session=True)
             threading.Thread(target=_die_with, args=(child, rank), daemon=True).start()
             self._children.append(child)
-        self.send(settings, checkpoint, shapes, torch.get_num_threads())
+        # The very files that rank 0 found, whatever the hub has by now.
+        self.send(replace(settings, model=str(checkpoint.folder), revision=None), shapes, torch.get_num_threads())
 
     def send(self, *message: Any) -> None:
         for child in self._children:
@@ -60,13 +63,14 @@ def follow(number: int) -> None:
                 while True:
                     messages.put(pickle.load(pipe))
         finally:
-            os._exit(0)
+            exit_at_once(0)
 
     threading.Thread(target=read, daemon=True).start()
-    settings, checkpoint, shapes, threads = messages.get()
-    configure_logging("worker", settings.log_level, capture_stderr=False)
+    settings, shapes, threads = messages.get()
+    configure_logging("worker", settings.log_level, rank=number)
+    log_stdout()
     torch.set_num_threads(threads)
-    rank = Rank(settings, checkpoint, shapes, number)
+    rank = Rank(settings, open_checkpoint(settings), shapes, number)
     while True:
         method, *arguments = messages.get()
         getattr(rank, method)(*arguments)

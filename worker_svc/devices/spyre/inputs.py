@@ -80,6 +80,8 @@ def _decode(batch: Batch, shapes: CompiledSizes) -> PaddedBatch:
     for row, length in enumerate(lengths):
         table[row, pads[row] // BLOCK_SIZE :] = batch.block_table[row, : blocks_for(length)]
     arrays = batch.token_ids[:, None], positions[:, None], places[:, None], table, pads, batch.seq_lens + pads
+    if shapes.is_fp8 and size == 1:  # Its decode graph takes no lone row, so the row goes twice.
+        return _inputs(*(np.repeat(array, 2, axis=0) for array in arrays), logits_column=0)
     return _inputs(*arrays, logits_column=0)
 
 

@@ -1,8 +1,10 @@
 """Chooses the shapes that the compiler and the scheduler are told: from the user, else known models, else defaults."""
 
 import tomllib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.resources import files
+from math import prod
 from typing import Any
 
 from steeple.common.blocks import BLOCK_SIZE, round_up
@@ -13,6 +15,9 @@ from worker_svc.settings import WorkerSettings
 DEFAULT_CHUNK = 1024
 # What a card is known to take for any model.
 MAX_CONTEXT, MAX_SEQUENCES, MAX_BATCH_TKV = 32768, 32, 131072
+# IBM's tests compile at this context, and report failures at several below it.
+MIN_SAFE_CONTEXT = 1024
+CARD_BYTES = 128 << 30
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class CompiledSizes:
     num_blocks: int | None
     known_model: str | None
     listed: bool
+    is_fp8: bool = False
 
     @property
     def compiled_len(self) -> int:
@@ -41,7 +47,8 @@ def choose_shapes(settings: WorkerSettings, checkpoint: Checkpoint) -> CompiledS
     if settings.max_microbatch_tokens or (card and settings.cpu_kernels != "auto"):
         raise StartupError("--max-microbatch-tokens and --cpu-kernels do not apply to Spyre, whose shapes are fixed")
     _check_ranks(checkpoint, ranks)
-    model = _known_model(checkpoint.config)
+    is_fp8 = holds_fp8(checkpoint)
+    model = _known_model(checkpoint.config, is_fp8)
     asked = {"ranks": ranks, "context": settings.max_model_len, "sequences": settings.max_num_seqs}
     fitting = (c for c in model.get("configurations", ()) if all(v in (None, c[k]) for k, v in asked.items()))
     listed: dict[str, int] = next(fitting, {})
@@ -68,11 +75,50 @@ def choose_shapes(settings: WorkerSettings, checkpoint: Checkpoint) -> CompiledS
         raise StartupError(
             f"--max-batch-tkv {volume} is below the context of {length}: a lone request could never decode"
         )
+    if is_fp8 and (sequences < 2 or volume < 2 * compiled):
+        raise StartupError(
+            "FP8 on Spyre decodes at least two rows, so it needs --max-num-seqs 2 or more, and --max-batch-tkv "
+            f"{2 * compiled} or more, not {sequences} and {volume}"
+        )
 
     blocks = settings.num_kv_blocks
     if card:
         blocks = _card_pool(blocks or listed.get("blocks"), compiled, sequences, volume)
-    return CompiledSizes(ranks, length, sequences, chunk, volume, blocks, model.get("name"), bool(listed))
+    return CompiledSizes(ranks, length, sequences, chunk, volume, blocks, model.get("name"), bool(listed), is_fp8)
+
+
+def holds_fp8(checkpoint: Checkpoint) -> bool:
+    return not checkpoint.rounding and any(tensor.format == "FP8" for tensor in checkpoint.tensors.values())
+
+
+def block_shape(shapes: CompiledSizes, checkpoint: Checkpoint) -> tuple[int, int, int]:
+    """Of one layer's keys or values, on one rank."""
+    return BLOCK_SIZE, max(1, checkpoint.config.num_key_value_heads // shapes.ranks), checkpoint.head_dim
+
+
+def doubts(shapes: CompiledSizes, checkpoint: Checkpoint) -> Iterator[str]:
+    """What the compiler or a card is known to dislike. IBM's runtime has the last word, so none is refused."""
+    length, chunk, sequences = shapes.compiled_len, shapes.chunk, shapes.max_num_seqs
+    if length % chunk:
+        yield (
+            f"the context of {length} is not a multiple of the chunk of {chunk}, so the longest prompts are padded to "
+            f"{round_up(length, chunk)}, past what is compiled; make --max-model-len a multiple of {chunk}"
+        )
+    if length < MIN_SAFE_CONTEXT:
+        yield f"contexts below {MIN_SAFE_CONTEXT} often fail to compile, and this is {length}; raise --max-model-len"
+    if sequences < 4 or sequences.bit_count() > 1:
+        yield f"IBM compiles with --max-num-seqs 4, 8, 16 or 32, not {sequences}"
+    if shapes.max_batch_tkv > MAX_BATCH_TKV:
+        yield f"--max-batch-tkv {shapes.max_batch_tkv} is above the {MAX_BATCH_TKV} that IBM ever gives a card"
+
+    value_bytes = 1 if shapes.is_fp8 else 2
+    block_bytes = 2 * checkpoint.config.num_hidden_layers * prod(block_shape(shapes, checkpoint)) * value_bytes
+    weight_bytes = sum(map(prod, checkpoint.shapes.values())) * value_bytes // shapes.ranks
+    if (needed := weight_bytes + (shapes.num_blocks or 0) * block_bytes) > CARD_BYTES:
+        yield (
+            f"the weights and {shapes.num_blocks} KV blocks take {needed >> 30} GiB on each card, which has "
+            f"{CARD_BYTES >> 30}; lower --num-kv-blocks to {max(0, CARD_BYTES - weight_bytes) // block_bytes} or less"
+        )
 
 
 def _card_pool(asked: int | None, length: int, sequences: int, volume: int) -> int:
@@ -96,6 +142,7 @@ def _check_ranks(checkpoint: Checkpoint, ranks: int) -> None:
         )
 
 
-def _known_model(config: Any) -> dict[str, Any]:
+def _known_model(config: Any, is_fp8: bool) -> dict[str, Any]:
     models = tomllib.loads(files(__package__).joinpath("known_models.toml").read_text())["model"]
+    models = [model for model in models if model.get("fp8", False) == is_fp8]
     return next((m for m in models if all(getattr(config, k, None) == v for k, v in m["architecture"].items())), {})

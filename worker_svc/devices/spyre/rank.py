@@ -1,14 +1,13 @@
 """One rank's share of the model and the cache. Every rank runs every step, on the same inputs."""
 
 import random
-from datetime import timedelta
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
 import fms.utils.spyre.paged  # noqa: F401  Registers spyre_paged_attn.
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from steeple.common.blocks import BLOCK_SIZE
@@ -17,17 +16,17 @@ from steeple.v1.scheduler_pb2 import TimedStep
 from worker_svc.batch import Batch
 from worker_svc.checkpoint import Checkpoint
 from worker_svc.devices.cpu import use_tuned_kernels
-from worker_svc.devices.spyre import fast_attention
+from worker_svc.devices.spyre import fast_attention, fp8
 from worker_svc.devices.spyre.card import SpyreRuntime, mark
+from worker_svc.devices.spyre.group import GROUP_TIMEOUT as GROUP_TIMEOUT
+from worker_svc.devices.spyre.group import in_turn, join_group
 from worker_svc.devices.spyre.inputs import pad
-from worker_svc.devices.spyre.limits import CompiledSizes
+from worker_svc.devices.spyre.limits import CompiledSizes, block_shape
 from worker_svc.devices.timing import lone_row
 from worker_svc.loading import load_model
 from worker_svc.settings import WorkerSettings
 
 WARM_UP_TOKENS = 42
-# Ranks wait for each other this long, since compiling is slow. A rank's death is noticed at once, by other means.
-GROUP_TIMEOUT = timedelta(minutes=60)
 
 
 class _Float32Logits(torch.nn.Module):
@@ -37,8 +36,8 @@ class _Float32Logits(torch.nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, input_ids: Tensor, **arguments: Any) -> tuple[Tensor, Any]:
-        logits, cache = self.model(input_ids, **arguments)
+    def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:  # A graph's inputs are named after these.
+        logits, cache = self.model(*args, **kwargs)
         return logits.float(), cache
 
 
@@ -52,39 +51,39 @@ def weight_dtype(settings: WorkerSettings) -> torch.dtype:
 
 class Rank:
     def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint, shapes: CompiledSizes, rank: int = 0) -> None:
-        self._shapes, self._dtype = shapes, weight_dtype(settings)
-        self._runtime = SpyreRuntime(shapes, rank) if settings.device == "spyre" else None
-        self.attention_name = "spyre_paged_attn" if self._runtime else fast_attention.NAME
-        sharding = {"distributed_strategy": "tp", "group": _join_group(rank, shapes.ranks)} if shapes.ranks > 1 else {}
-        module = _Float32Logits(load_model(checkpoint, self._dtype, shapes.compiled_len, **sharding))
-        if self._dtype == torch.float32 and use_tuned_kernels(settings.cpu_kernels):
-            from worker_svc.devices.spyre.fast_linear import pack_linears
-
-            pack_linears(module.model, checkpoint.dtype("auto"))
+        self._shapes, config = shapes, checkpoint.config
+        self._runtime = SpyreRuntime(shapes, rank, settings) if settings.device == "spyre" else None
+        card_attention = fp8.ATTENTION_NAME if shapes.is_fp8 else "spyre_paged_attn"
+        self.attention_name = card_attention if self._runtime else fast_attention.NAME
+        sharding = {"distributed_strategy": "tp", "group": join_group(rank, shapes.ranks)} if shapes.ranks > 1 else {}
+        with in_turn(settings, rank, "loading"):
+            module = _Float32Logits(_load(settings, checkpoint, shapes, sharding))
         self._model = self._runtime.compile(module) if self._runtime else module
-        config = checkpoint.config
         self._vocab_size, self._num_layers = config.vocab_size, config.num_hidden_layers
-        self._block_shape = BLOCK_SIZE, max(1, config.num_key_value_heads // shapes.ranks), checkpoint.head_dim
+        self._block_shape = block_shape(shapes, checkpoint)
+        self._cache_dtype = fp8.DTYPE if shapes.is_fp8 else weight_dtype(settings)
         self.cache: list[tuple[Tensor, Tensor]] = []
 
     @property
     def block_bytes(self) -> int:
-        return int(2 * self._num_layers * np.prod(self._block_shape) * self._dtype.itemsize)
+        return int(2 * self._num_layers * np.prod(self._block_shape) * self._cache_dtype.itemsize)
 
     def allocate_cache(self, num_blocks: int) -> None:
         def zeros() -> Tensor:
             # numpy's zeros take no memory until they are written, and on a card they never are.
-            words = np.zeros((num_blocks, *self._block_shape), f"i{self._dtype.itemsize}")
-            return torch.from_numpy(words).view(self._dtype)
+            words = np.zeros((num_blocks, *self._block_shape), f"i{self._cache_dtype.itemsize}")
+            return torch.from_numpy(words).view(self._cache_dtype)
 
         self.cache = [(zeros(), zeros()) for _ in range(self._num_layers)]
 
     def warm_up(self) -> list[TimedStep]:
         if self._runtime:
             with self._runtime.tracing():
-                self._prefill_and_decode(seed=0)
-        steps = self._prefill_and_decode(seed=1)  # On a card, this loads the two programs.
-        self.allocate_cache(len(self.cache[0][0]))
+                self._prefill_and_decode(num_prompts=2 if self._shapes.is_fp8 else 1, seed=0)
+        steps = self._prefill_and_decode(num_prompts=1, seed=1)  # On a card, this loads the two programs.
+        self.allocate_cache(self.cache[0][0].shape[0])
+        if self._shapes.ranks > 1:
+            torch.distributed.barrier()  # Rank 0 may report ready, or end, only once all have come this far.
         return steps
 
     @torch.no_grad()  # Not inference_mode, which the card does not support.
@@ -92,38 +91,56 @@ class Rank:
         inputs = pad(batch, self._shapes)
         if self._runtime:
             mark(inputs)
+        if self._shapes.is_fp8:
+            self.cache = fp8.with_scales(self.cache, rows=len(inputs.input_ids))
         logits: Tensor
-        logits, self.cache = self._model(
+        logits, self.cache = self._model(  # In the order of IBM's plugin, which is that of the graph's inputs.
             inputs.input_ids,
             position_ids=inputs.position_ids,
-            slot_mapping=inputs.slot_mapping,
-            block_table=inputs.block_table,
-            left_padded_prompt_mask=inputs.left_padded_prompt_mask,
-            current_tkv_mask=inputs.current_tkv_mask,
-            last_n_tokens=1 if inputs.is_decode else BLOCK_SIZE,
-            past_key_value_states=self.cache,
             mask=None,
+            past_key_value_states=self.cache,
             use_cache=True,
+            last_n_tokens=1 if inputs.is_decode else BLOCK_SIZE,
+            current_tkv_mask=inputs.current_tkv_mask,
+            left_padded_prompt_mask=inputs.left_padded_prompt_mask,
+            block_table=inputs.block_table,
+            slot_mapping=inputs.slot_mapping,
             attn_name=self.attention_name,
         )
-        return logits[:0, 0] if inputs.logits_column is None else logits[:, inputs.logits_column].contiguous()
+        if inputs.logits_column is None:
+            return logits[:0, 0]
+        return logits[: len(batch.seq_lens), inputs.logits_column].contiguous()
 
-    def _prefill_and_decode(self, seed: int) -> list[TimedStep]:
-        length = min(WARM_UP_TOKENS, self._shapes.max_model_len - 1)
-        tokens = random.Random(seed).choices(range(1, self._vocab_size), k=length + 1)
+    def _prefill_and_decode(self, num_prompts: int, seed: int) -> list[TimedStep]:
+        """Each prompt has one block, from block 1 on, and they decode together."""
+        length, draw = min(WARM_UP_TOKENS, self._shapes.max_model_len - 1), random.Random(seed)
+        tokens = np.array([draw.choices(range(1, self._vocab_size), k=length + 1) for _ in range(num_prompts)])
+        blocks, ones = np.arange(1, num_prompts + 1)[:, None], np.ones(num_prompts, int)
+        chunks = [replace(lone_row(list(tokens[n, :-1])), block_table=blocks[[n]]) for n in range(num_prompts)]
+        starts = np.arange(num_prompts + 1)
+        decode = Batch(tokens[:, -1], ones > 0, starts, ones * (length + 1), ones * length, ones * 0, blocks)
         steps = []
-        for size, batch in (self._shapes.chunk, lone_row(tokens[:-1])), (1, lone_row(tokens[-1:], length, length)):
+        for batch in *chunks, decode:
             started = perf_counter()
             self.forward(batch)
+            size = num_prompts if batch is decode else self._shapes.chunk
             steps.append(TimedStep(num_tokens=size, seconds=perf_counter() - started))
         return steps
 
 
-def _join_group(rank: int, size: int) -> Any:
-    dist.init_process_group("gloo", "env://", GROUP_TIMEOUT, world_size=size, rank=rank)
-    group = dist.group.WORLD
-    assert group is not None
-    # The name in fms's compiled collectives.
-    torch._C._distributed_c10d._register_process_group("default", group)  # type: ignore[arg-type, unused-ignore]
-    dist.all_reduce(torch.zeros(1))
-    return group
+def _load(settings: WorkerSettings, checkpoint: Checkpoint, shapes: CompiledSizes, sharding: dict[str, Any]) -> Any:
+    load, dtype = fp8.load_fp8_model if shapes.is_fp8 else load_model, weight_dtype(settings)
+    if settings.device != "spyre":
+        model = load(checkpoint, dtype, shapes.compiled_len, **sharding)
+        if dtype == torch.float32 and use_tuned_kernels(settings.cpu_kernels):
+            from worker_svc.devices.spyre.fast_linear import pack_linears
+
+            pack_linears(model, checkpoint.dtype("auto"))
+        return model
+    # The length of RoPE's table and requires_grad change no result, but they are part of a graph. With the values that
+    # IBM's plugin has, programs that were compiled for it can be found in a cache.
+    model = load(checkpoint, dtype, checkpoint.config.max_position_embeddings, **sharding).requires_grad_(True)
+    for module in model.modules():
+        if sharding and hasattr(module, "weight_scale"):
+            module.weight.requires_grad = module.weight_scale.requires_grad = False
+    return model

@@ -1,0 +1,117 @@
+"""IBM's compiler and runtime, `torch_sendnn`, as decoders and encoders both use it."""
+
+import os
+import platform
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from typing import Any
+
+import structlog
+import torch
+
+from steeple.common.settings import StartupError
+from worker_svc.devices.spyre.group import in_turn
+from worker_svc.devices.spyre.program_cache import find_program_cache
+from worker_svc.settings import WorkerSettings
+
+log = structlog.get_logger()
+
+# A deployment's own values win over these.
+DEFAULTS = {
+    # Never the simulator by default: a worker that cannot reach its card should fail.
+    "FLEX_COMPUTE": "SENTIENT",
+    "FLEX_DEVICE": "PF",
+    "DTLOG_LEVEL": "error",
+    "TORCH_SENDNN_LOG": "WARNING",
+    "DT_DEEPRT_VERBOSE": "-1",
+}
+
+
+def rank_environment(rank: int, ranks: int, threads: int, present: Mapping[str, str]) -> dict[str, str]:
+    """The variables to set for any kind of model."""
+    variables = {name: value for name, value in DEFAULTS.items() if name not in present}
+    variables |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
+    pools = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "DT_PARALLEL_THREADS"
+    return variables | dict.fromkeys(pools, str(threads))
+
+
+class Compiler:
+    """Make one before loading the weights. Then `compile` the model, and call it once for each graph in `tracing`."""
+
+    compile_arguments: Mapping[str, Any]
+
+    def __init__(
+        self, settings: WorkerSettings, variables: dict[str, str], sizes: Mapping[str, int | str], rank: int = 0
+    ) -> None:
+        """`variables` are for the runtime, and `sizes` tell these programs from others in a cache's catalogue."""
+        self._settings, self._rank = settings, rank
+        self._cache = find_program_cache(settings, sizes, os.environ)
+        if self._cache:
+            variables |= {"TORCH_SENDNN_CACHE_ENABLE": "1", "TORCH_SENDNN_CACHE_DIR": str(self._cache.folder)}
+            if rank == 0:
+                self._cache.open()
+        if settings.compile_only:
+            variables["FLEX_DEVICE"] = "COMPILE"
+            os.environ.pop("DISABLE_COMPILATION", None)
+        elif settings.require_precompiled:
+            variables["DISABLE_COMPILATION"] = "true"
+        os.environ.update(variables)
+        log.info("spyre_environment", rank=rank, variables=variables, compute=os.environ["FLEX_COMPUTE"])
+        if platform.machine() == "s390x":
+            torch.serialization.set_default_load_endianness(torch.serialization.LoadEndianness.LITTLE)
+        for name in ("cache_size_limit", "accumulated_cache_size_limit"):
+            limit = max(getattr(torch._dynamo.config, name), int(2.5 * int(variables["VLLM_DT_MAX_CONTEXT_LEN"])))
+            setattr(torch._dynamo.config, name, limit)
+
+    def compile(self, module: torch.nn.Module) -> Callable[..., Any]:
+        _runtime()  # It registers the backends.
+        backend = "sendnn_compile_only" if self._settings.compile_only else "sendnn"
+        compiled: Callable[..., Any] = torch.compile(module, backend=backend, **self.compile_arguments)
+        return compiled
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        """The card's programs are compiled on leaving, which the ranks may do in turns."""
+        try:
+            with ExitStack() as turn, _runtime().warmup_mode():
+                yield
+                turn.enter_context(in_turn(self._settings, self._rank, "compiling"))
+        except Exception as error:
+            if not self._settings.require_precompiled:
+                raise
+            log.exception("warm_up_failed")
+            raise StartupError(
+                f"the warm-up failed, and --require-precompiled forbids compiling: {error}. If the cache lacks these "
+                "programs, run steeple compile with this worker's model and sizes"
+            ) from None
+        if self._cache and self._rank == 0:
+            self._cache.record()
+
+
+class EncoderCompiler(Compiler):
+    """For a model without a KV cache, with a program for each of `shapes`: (length, batch size)."""
+
+    def __init__(self, settings: WorkerSettings, shapes: Sequence[tuple[int, int]]) -> None:
+        self.compile_arguments = {"dynamic": False, "fullgraph": True}
+        lengths, batches = zip(*shapes, strict=True)
+        variables = rank_environment(0, 1, torch.get_num_threads(), os.environ) | {
+            "COMPILATION_MODE": "offline",
+            "FLEX_OVERWRITE_NMB_FRAME": "false",
+            "VLLM_DT_MAX_CONTEXT_LEN": str(max(lengths)),
+            "VLLM_DT_MAX_BATCH_SIZE": str(max(*batches, 2)),
+        }
+        os.environ.pop("VLLM_DT_CHUNK_LEN", None)
+        sizes = {
+            "SENDNN_INFERENCE_WARMUP_PROMPT_LENS": ",".join(map(str, lengths)),
+            "SENDNN_INFERENCE_WARMUP_BATCH_SIZES": ",".join(map(str, batches)),
+        }
+        super().__init__(settings, variables, sizes)
+
+
+def _runtime() -> Any:
+    """Imported as late as IBM's plugin does: after the variables that it reads, the gloo group and the weights."""
+    try:
+        return import_module("torch_sendnn")
+    except (ImportError, OSError) as error:
+        raise StartupError(f"--device spyre cannot load torch_sendnn: {error}") from None
