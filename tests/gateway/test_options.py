@@ -8,14 +8,14 @@ from gateway.openai_api.bodies import ChatBody, CompletionBody
 from gateway.validation import RANGES, validate
 from gateway.vocabulary import Vocabulary
 from steeple import InvalidRequestError, Options
-from steeple.v1.inference_pb2 import SamplingParams
+from steeple.v1.inference_pb2 import GenerateRequest, SamplingParams
 from tests.support.tokenizers import tiny_model
 
 BODIES = {CompletionBody: {"prompt": [1]}, ChatBody: {"messages": [{"role": "user", "content": "hi"}]}}
 
 
 def test_the_sdks_options_are_the_protos_fields():
-    beside_params = {"request_id", "priority", "cache_salt"}
+    beside_params = {*GenerateRequest.DESCRIPTOR.fields_by_name} - {"text", "token_ids", "chat", "params"}
     assert Options.__annotations__.keys() == {*SamplingParams.DESCRIPTOR.fields_by_name, *beside_params}
 
 
