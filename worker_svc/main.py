@@ -6,13 +6,11 @@ import secrets
 import signal
 import socket
 import time
-from importlib.util import find_spec
 
 import structlog
 
 from steeple.common.logs import exit_at_once
 from steeple.common.ports import free_port
-from steeple.common.settings import StartupError
 from steeple.results import fields_of
 from steeple.v1.inference_pb2 import MODEL_KIND_GENERATE
 from steeple.v1.scheduler_pb2 import AnnounceRequest
@@ -22,6 +20,7 @@ from worker_svc.resources import usable_cores
 from worker_svc.service import WorkerService
 from worker_svc.settings import WorkerSettings
 from worker_svc.speculation.options import Options, speculation_options
+from worker_svc.spyre_host import prepare_process
 
 log = structlog.get_logger()
 
@@ -31,19 +30,14 @@ WARM_UP_NOTE = "the first start on a machine compiles kernels"
 def serve(settings: WorkerSettings) -> None:
     started = time.monotonic()
     # While it loads there is nothing to drain, and a container's first process would ignore the signal.
-    signal.signal(signal.SIGTERM, lambda *_: exit_at_once(0))  # An exception would wait for a download's threads.
+    # An exception would wait for a download's threads.
+    signal.signal(signal.SIGTERM, lambda *_: exit_at_once(1 if settings.compile_only else 0))
     free_port(settings.host, settings.port)  # Before the long load, not after it.
     threads = settings.threads or max(1, int(usable_cores() * settings.host_share) // settings.tensor_parallel_size)
     log.info("starting", model=settings.model, device=settings.device, threads=threads)
 
     drafts = speculation_options(settings)
-    if settings.device == "spyre" and not find_spec("torch_sendnn"):
-        raise StartupError(
-            "--device spyre needs torch_sendnn, which comes with IBM's Spyre runtime and is not installed; "
-            "--device spyre-eager runs the same plans on the CPU"
-        )
-    # fms reads this as it is imported. With tensor parallelism, every rank keeps the whole embedding.
-    os.environ.setdefault("DISTRIBUTED_STRATEGY_IGNORE_MODULES", "WordEmbedding,Embedding")
+    prepare_process(settings)
     # An idle compute thread spins a third as long as OpenMP's default; less slows decodes. When another program takes
     # a core, two threads share one, and each of a step's many kernels then loses a whole spin.
     if "OMP_WAIT_POLICY" not in os.environ:
@@ -65,6 +59,9 @@ def serve(settings: WorkerSettings) -> None:
         replaces=settings.replace,
     )
     service = _load_generator(settings, drafts, hello) if generates else _load_encoder(settings, hello)
+    if settings.compile_only:
+        log.info("compiled", seconds=round(time.monotonic() - started, 1), **fields_of(hello.limits))
+        return
     # Millions of imported objects would otherwise make each full collection a visible pause.
     gc.collect()
     gc.freeze()
