@@ -7,6 +7,7 @@ from importlib.util import find_spec
 _MODULES = {
     "cli": ("click", "msgspec", "rich", "structlog"),
     "scheduler": ("grpc_health", "grpc_reflection", "prometheus_client", "opentelemetry"),
+    "batch": ("aiohttp",),
     "bench": ("aiohttp",),
     "report": ("numpy",),
     "gateway": ("fastapi", "uvicorn", "tokenizers", "jinja2", "llguidance"),
@@ -15,12 +16,14 @@ _MODULES = {
 # The extra that a command names when it lacks something, and all those that it needs.
 _EXTRAS = {
     "serve": ("server", "cli", "scheduler", "gateway", "worker"),
+    "batch": ("batch", "cli"),
     "bench": ("bench", "cli"),
     "report": ("report", "cli"),
     "bench-gpu": ("server", "cli", "bench", "scheduler", "gateway", "worker"),
     "scheduler": ("scheduler", "cli"),
     "gateway": ("gateway", "cli", "scheduler"),
     "worker": ("worker", "cli", "scheduler"),
+    "compile": ("worker", "cli", "scheduler"),
 }
 
 

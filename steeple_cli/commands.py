@@ -20,17 +20,24 @@ from scheduler_svc.simulation import simulate as run_scenario
 from steeple.common.logs import configure_logging
 from steeple.common.settings import StartupError
 from steeple.common.waiting import run_service
+from steeple_cli.batch.command import batch
 from steeple_cli.bench.command import bench
 from steeple_cli.bench.gpu import bench_gpu
 from steeple_cli.client.status import status
 from steeple_cli.client.talking import chat, generate
 from steeple_cli.flags import build, parameters
 from steeple_cli.report.command import report
-from worker_svc.settings import WorkerSettings
+from steeple_cli.serve_command import ServeCommand
+from steeple_cli.vllm_flags import DROPPED, VllmCommand
+from worker_svc.settings import CompileSettings, WorkerSettings
 
 MAX_SCENARIO_BYTES = 64 << 20
-# What `serve` decides for itself.
-INTERNAL = ("scheduler", "advertise_host", "host_share", "tls_internal", "tls_server_name", "metrics_from")
+# Those of a worker's flags that shape its compiled programs, or say where they go.
+COMPILE_FLAGS = (
+    *("model", "revision", "load_format", "tensor_parallel_size", "max_model_len", "max_num_seqs"),
+    *("max_num_batched_tokens", "max_batch_tkv", "num_kv_blocks", "warmup_prompt_lens", "warmup_batch_sizes"),
+    *("compile_cache", "max_load_processes", "threads", "log_level"),
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -54,6 +61,8 @@ def _service(name: str, values: dict[str, Any]) -> Iterator[None]:
 
     # The children of `serve` write to its stderr directly.
     start_metrics(configure_logging(name, values["log_level"], capture_stderr=name != "serve"))
+    if dropped := click.get_current_context().meta.get(DROPPED):
+        structlog.get_logger().info("flags_without_effect", flags=dropped)
     with suppress(ValueError, OSError):  # Each HTTP stream is a file, and the usual soft limit is 1,024.
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -64,17 +73,16 @@ def _service(name: str, values: dict[str, Any]) -> Iterator[None]:
         sys.exit(2)
 
 
-@cli.command(params=parameters(GatewaySettings, SchedulerSettings, WorkerSettings, without=INTERNAL))
-@click.option("--workers", type=click.IntRange(1, 256), default=1, envvar="STEEPLE_WORKERS", help="Worker processes.")
-def serve(workers: int, **values: Any) -> None:
-    """Run a gateway, a scheduler and workers for MODEL, a hub name, a folder, a .gguf file or NAME:Q4_K_M."""
+@cli.command(cls=ServeCommand)
+def serve(more_models: tuple[str, ...], own_flags: dict[str, dict[str, Any]], **values: Any) -> None:
+    """Run a gateway, a scheduler and workers for each MODEL: a hub name, a folder, a .gguf file or NAME:Q4_K_M."""
     from steeple_cli.launcher import launch
 
     with _service("serve", values):
-        sys.exit(launch(values, workers))
+        sys.exit(launch([values["model"], *more_models], values, own_flags))
 
 
-@cli.command(params=parameters(SchedulerSettings))
+@cli.command(cls=VllmCommand, params=parameters(SchedulerSettings))
 def scheduler(**values: Any) -> None:
     """Run the scheduler alone."""
     from scheduler_svc.service import serve
@@ -83,7 +91,7 @@ def scheduler(**values: Any) -> None:
         run_service(serve(build(SchedulerSettings, values)))
 
 
-@cli.command(params=parameters(GatewaySettings))
+@cli.command(cls=VllmCommand, params=parameters(GatewaySettings))
 def gateway(**values: Any) -> None:
     """Run one gateway."""
     from gateway.main import serve
@@ -92,13 +100,22 @@ def gateway(**values: Any) -> None:
         run_service(serve(build(GatewaySettings, values)))
 
 
-@cli.command(params=parameters(WorkerSettings))
+@cli.command(cls=VllmCommand, params=parameters(WorkerSettings))
 def worker(**values: Any) -> None:
     """Run one worker for MODEL, a hub name, a folder, a .gguf file or NAME:Q4_K_M."""
     from worker_svc.main import serve
 
     with _service("worker", values):
         serve(build(WorkerSettings, values))
+
+
+@cli.command("compile", cls=VllmCommand, params=[p for p in parameters(CompileSettings) if p.name in COMPILE_FLAGS])
+def compile_programs(**values: Any) -> None:
+    """Compile MODEL's Spyre programs into --compile-cache, without a card. Give the sizes that its worker will get."""
+    from worker_svc.main import serve
+
+    with _service("compile", values):
+        serve(build(CompileSettings, values))
 
 
 @cli.command()
@@ -114,5 +131,5 @@ def simulate(file: BinaryIO) -> None:
         raise click.ClickException(f"bad scenario: {error}") from None
 
 
-for command in (bench, bench_gpu, chat, generate, status, report):
+for command in (batch, bench, bench_gpu, chat, generate, status, report):
     cli.add_command(command)

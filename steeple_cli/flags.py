@@ -69,6 +69,8 @@ def command_line(settings: Any) -> tuple[list[str], dict[str, str]]:
     arguments, environment = [], {key: value for key, value in os.environ.items() if not key.startswith("STEEPLE_")}
     for field in fields(settings):
         value, flag = getattr(settings, field.name), field.name.replace("_", "-")
+        if value is None:  # Another model of the same `serve` may be what the variable was for.
+            environment = {key: text for key, text in environment.items() if key not in field.metadata["aliases"]}
         if value is None or field.name == "model" or (value == field.default and not field.metadata["aliases"]):
             continue
         if field.name in SECRETS:

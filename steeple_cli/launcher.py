@@ -10,7 +10,9 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from http.client import HTTPConnection
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +24,20 @@ from steeple.common.ports import join_address, listen
 from steeple.common.settings import ServiceSettings
 from steeple.connection import DEFAULT_ADDRESS
 from steeple_cli.flags import build, command_line
+from steeple_cli.sharing import Values, share_out
 from worker_svc.settings import WorkerSettings
+from worker_svc.spyre_host import share_cards
 
 log = structlog.get_logger()
 
 LOOPBACK = "127.0.0.1"
 MAX_RESTART_DELAY = 30.0
+COMMANDS = {GatewaySettings: "gateway", SchedulerSettings: "scheduler", WorkerSettings: "worker"}
 
 
 class Child:
-    def __init__(self, command: str, settings: ServiceSettings) -> None:
-        self.command, self.settings = command, settings
+    def __init__(self, settings: ServiceSettings, variables: dict[str, str]) -> None:
+        self.command, self.settings, self._variables = COMMANDS[type(settings)], settings, variables
         self._delay = 0.0
         self._restart_at: float | None = None
         self._start()
@@ -61,46 +66,63 @@ class Child:
         # In a session of its own, so that Ctrl-C reaches only the launcher, which then stops them in order.
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "steeple_cli", self.command, *arguments],
-            env=environment | {"STEEPLE_SUPERVISED": "1"},
+            env=environment | self._variables | {"STEEPLE_SUPERVISED": "1"},
             stdin=subprocess.PIPE,
             start_new_session=True,
         )
 
 
-def launch(values: dict[str, Any], num_workers: int) -> int:
+def launch(models: list[str], values: Values, own_flags: dict[str, Values]) -> int:
     """Returns the exit status."""
+    gateway, scheduler, groups = _settings(models, values, own_flags)
+    workers = list(chain.from_iterable(groups))
+    cards: dict[ServiceSettings, dict[str, str]] = dict(zip(workers, share_cards(workers, os.environ), strict=True))
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup stays in force.
             signal.signal(number, lambda received, _: signals.append(received))
-    gateway, scheduler, workers = _settings(values, num_workers)
-    children = [Child("gateway", gateway), Child("scheduler", scheduler), *(Child("worker", w) for w in workers)]
+    # Models load in turn, so that each times its warm-up on idle cores and sees what memory the others left. The
+    # gateway comes after them, since it would be ready with the first model and then not know the others.
+    stages: list[list[ServiceSettings]] = [[scheduler, *groups[0]], *map(list, groups[1:]), [gateway]]
+    if len(groups) == 1:
+        stages = [[gateway, *stages[0]]]
+    children: list[Child] = []
     try:
-        starting = list(children)
-        while starting and not signals:
-            time.sleep(0.1)
-            for child in children:
-                if (status := child.process.poll()) is not None:
-                    if status != 2:  # With 2, it has said why.
-                        log.error("cannot_start", reason=f"the {child.command} ended with status {status}")
-                    return max(status, 1)
-            starting = [child for child in starting if not child.is_ready()]
-        if not signals:
-            print(_instructions(gateway, workers[0]), flush=True)
+        for stage in stages:
+            children += (Child(settings, cards.get(settings, {})) for settings in stage)
+            if (status := _wait_until_ready(children, signals)) is not None:
+                return status
+        print(_instructions(gateway, [group[0] for group in groups]), flush=True)
         while not signals:
             time.sleep(0.25)
             for child in children:
                 child.keep_alive()
-        if not starting:
-            log.info("stopping", note="running requests may finish; press Ctrl-C again to stop at once")
-            for group in (children[:1], children[2:], children[1:2]):  # The gateway, the workers, the scheduler.
-                _stop(group, gateway.drain_timeout + 5, lambda: len(signals) > 1)
+        log.info("stopping", note="running requests may finish; press Ctrl-C again to stop at once")
+        for command in ("gateway", "worker", "scheduler"):
+            group = [child for child in children if child.command == command]
+            _stop(group, gateway.drain_timeout + 5, lambda: len(signals) > 1)
         return 0
     finally:
         for child in children:
             child.process.kill()
         for child in children:
             child.process.wait()
+
+
+def _wait_until_ready(children: list[Child], signals: list[int]) -> int | None:
+    """An exit status if they never will be."""
+    starting = list(children)
+    while starting:
+        time.sleep(0.1)
+        if signals:
+            return 0
+        for child in children:
+            if (status := child.process.poll()) is not None:
+                if status != 2:  # With 2, it has said why.
+                    log.error("cannot_start", reason=f"the {child.command} ended with status {status}")
+                return max(status, 1)
+        starting = [child for child in starting if not child.is_ready()]
+    return None
 
 
 def _stop(children: list[Child], timeout: float, hurried: Callable[[], bool]) -> None:
@@ -112,8 +134,8 @@ def _stop(children: list[Child], timeout: float, hurried: Callable[[], bool]) ->
 
 
 def _settings(
-    values: dict[str, Any], num_workers: int
-) -> tuple[GatewaySettings, SchedulerSettings, list[WorkerSettings]]:
+    models: list[str], values: Values, own_flags: dict[str, Values]
+) -> tuple[GatewaySettings, SchedulerSettings, list[list[WorkerSettings]]]:
     # Every port is held until all are chosen, so that no two are the same.
     with ExitStack() as held:
 
@@ -132,27 +154,28 @@ def _settings(
         # The hops between the children never leave loopback, so TLS is for the gateway's clients only.
         inner = {name: value for name, value in shared.items() if not name.startswith(("tls_", "metrics_"))}
         inner["host"] = LOOPBACK
-        worker = inner | {"port": 0, "host_share": 1 / num_workers}
         scheduler = build(SchedulerSettings, inner | {"port": scheduler_port, "metrics_port": port()})
-        workers = [build(WorkerSettings, worker | {"metrics_port": port()}) for _ in range(num_workers)]
+        groups = share_out(models, inner | {"port": 0}, own_flags)
+        groups = [[replace(worker, metrics_port=port()) for worker in group] for group in groups]
+    workers = chain.from_iterable(groups)
     others = {"scheduler": scheduler} | {f"worker-{index}": settings for index, settings in enumerate(workers)}
     metrics_from = ",".join(f"{name}={LOOPBACK}:{settings.metrics_port}" for name, settings in others.items())
     gateway = build(GatewaySettings, shared | public | {"tls_internal": False, "metrics_from": metrics_from})
-    return gateway, scheduler, workers
+    return gateway, scheduler, groups
 
 
 def _reachable(host: str) -> str:
     return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
 
 
-def _instructions(gateway: GatewaySettings, worker: WorkerSettings) -> str:
+def _instructions(gateway: GatewaySettings, workers: list[WorkerSettings]) -> str:
     host = "localhost" if _reachable(gateway.host) == LOOPBACK else _reachable(gateway.host)
     address, url = join_address(host, gateway.grpc_port), join_address(host, gateway.port)
     beside_python = shlex.quote(os.path.relpath(Path(sys.executable).with_name("steeple")))
     command = "steeple" if shutil.which("steeple") else beside_python
     flags = "" if address == DEFAULT_ADDRESS else f" --address {address}"
     return (
-        f"\nSteeple is ready, serving {worker.served_model_name or worker.model}\n"
+        f"\nSteeple is ready, serving {', '.join(worker.served_model_name or worker.model for worker in workers)}\n"
         f"  Chat:        {command} chat{flags}\n"
         f'  Python SDK:  steeple.Client("{address}").generate("The capital of France is", max_tokens=16).text\n'
         f"  OpenAI API:  {'https' if gateway.tls_cert else 'http'}://{url}/v1\n"

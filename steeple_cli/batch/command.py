@@ -1,0 +1,104 @@
+"""The command, its flags and its progress."""
+
+import asyncio
+import ssl
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import click
+import msgspec
+
+from steeple.common.settings import flag
+from steeple_cli.batch.lines import Output, read_jobs, resume
+from steeple_cli.flags import build, parameters
+from steeple_cli.report.text import counted, duration, name
+
+
+@dataclass(frozen=True)
+class BatchSettings:
+    url: str = flag("http://localhost:8000", "The gateway's HTTP address.")
+    api_key: str | None = flag(None, "The gateway's key.")
+    concurrency: int = flag(64, "Requests in flight at once.", minimum=1, maximum=1000)
+    tls_ca: Path | None = flag(None, "PEM authority that signed the gateway's certificate.")
+    tls_cert: Path | None = flag(None, "PEM certificate, for mutual TLS.")
+    tls_key: Path | None = flag(None, "PEM private key of --tls-cert.")
+
+    def tls(self) -> ssl.SSLContext:
+        try:
+            context = ssl.create_default_context(cafile=self.tls_ca)
+            if self.tls_cert:
+                context.load_cert_chain(self.tls_cert, self.tls_key)
+        except OSError as error:
+            raise click.ClickException(f"cannot use the --tls files: {error}") from None
+        return context
+
+
+class Progress:
+    """Writes each output as it comes, and keeps the user told."""
+
+    def __init__(self, file: IO[bytes], total: int, earlier: int) -> None:
+        self._file, self._total, self._earlier = file, total, earlier
+        self._started = self._shown = time.monotonic()
+        self.answered = earlier
+        self.failures: list[Output] = []
+
+    def write(self, output: Output) -> None:
+        self._file.write(msgspec.json.encode(output) + b"\n")
+        self._file.flush()
+        if output.error:
+            self.failures.append(output)
+        else:
+            self.answered += 1
+        now, done = time.monotonic(), self.answered + len(self.failures)
+        if now - self._shown > (0.2 if sys.stderr.isatty() else 10):
+            self._shown, seconds_each = now, (now - self._started) / (done - self._earlier)
+            self._show(f"about {duration(seconds_each * (self._total - done))} left", final=False)
+
+    def finish(self) -> None:
+        self._show(f"in {duration(time.monotonic() - self._started)}", final=True)
+        if errors := [output.error for output in self.failures if output.error]:
+            first = min(errors, key=lambda error: error["line"])
+            click.echo(f"The first to fail was line {first['line']}: {name(str(first['message']))}", err=True)
+
+    def _show(self, when: str, final: bool) -> None:
+        earlier = f" ({self._earlier:,} earlier)" if self._earlier else ""
+        text = f"{self.answered:,} of {counted(self._total, 'line')} answered{earlier}, {len(self.failures):,} failed"
+        on_terminal = sys.stderr.isatty()
+        click.echo("\r\x1b[K" * on_terminal + f"{text}, {when}", err=True, nl=final or not on_terminal)
+
+
+@click.command(params=parameters(BatchSettings))
+@click.argument("source", metavar="IN", type=click.File("rb"))
+@click.argument("target", metavar="OUT", type=click.Path(dir_okay=False, allow_dash=True, path_type=Path))
+def batch(source: IO[bytes], target: Path, **values: Any) -> None:
+    """Send the requests in IN, which is in OpenAI's batch format, and add each reply to OUT.
+
+    Run it again to finish an interrupted job, or to retry the lines that failed.
+    """
+    from steeple_cli.batch.sending import send_all
+
+    settings, jobs = build(BatchSettings, values), read_jobs(source.read())
+    url = settings.url.rstrip("/").removesuffix("/v1")
+    if not url.startswith(("http://", "https://")):
+        raise click.BadParameter("it must start with http:// or https://", param_hint="--url")
+    try:
+        left = resume(target.resolve(), jobs) if target.is_file() else jobs
+        with click.open_file(str(target), "ab") as file:
+            progress = Progress(file, len(jobs), earlier=len(jobs) - len(left))
+            try:
+                asyncio.run(send_all(left, progress.write, url, settings.api_key, settings.tls(), settings.concurrency))
+            finally:
+                progress.finish()
+    except OSError as error:
+        raise click.ClickException(f"cannot write {target}: {error.strerror}") from None
+    if any(map(_may_pass_next_time, progress.failures)) or (jobs and not progress.answered):
+        sys.exit(1)
+
+
+def _may_pass_next_time(failure: Output) -> bool:
+    if failure.response:
+        return failure.response.status_code >= 500
+    return failure.error is not None and failure.error["code"] == "connection_error"

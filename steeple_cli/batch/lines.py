@@ -1,0 +1,132 @@
+"""The lines of the two files, and what an earlier run left."""
+
+import hashlib
+import re
+import shutil
+from codecs import BOM_UTF8
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import click
+import msgspec
+
+ROUTES = tuple(
+    f"/v1/{name}"
+    for name in ("chat/completions", "completions", "responses", "messages", "embeddings", "rerank", "score")
+)
+ID_PREFIX = "batch_req_"
+CustomId = str | int
+
+
+class _Input(msgspec.Struct):
+    custom_id: CustomId
+    url: str
+    body: dict[str, Any]
+    method: Literal["POST"] = "POST"
+
+
+class _Named(msgspec.Struct):
+    custom_id: CustomId
+
+
+class Job(NamedTuple):
+    """A line of the input. One with a `fault` is not sent."""
+
+    number: int
+    custom_id: CustomId | None
+    url: str = ""
+    body: bytes = b""
+    fault: str | None = None
+
+    @property
+    def id(self) -> str:
+        """Made from the request, so that a later run can tell whether an answer is to the same one."""
+        name = f"line {self.number}" if self.custom_id is None else self.custom_id
+        return ID_PREFIX + hashlib.sha256(msgspec.json.encode([name, self.url]) + self.body).hexdigest()[:24]
+
+
+class Response(msgspec.Struct):
+    status_code: int
+    request_id: str | None = None
+    body: Any = None
+
+
+class Output(msgspec.Struct):
+    id: str
+    custom_id: CustomId | None
+    response: Response | None
+    error: dict[str, Any] | None = None
+
+    @classmethod
+    def failure(cls, job: Job, code: str, message: str, response: Response | None = None) -> "Output":
+        return cls(job.id, job.custom_id, response, {"code": code, "message": message, "line": job.number})
+
+
+def read_jobs(data: bytes) -> list[Job]:
+    jobs, seen = [], set()
+    for number, line in _numbered(data.splitlines()):
+        job = _job(number, line)
+        if job.custom_id in seen:
+            # Without its id, so that whoever looks that up finds the first line's answer.
+            job = Job(number, None, fault=f"an earlier line has the custom_id {job.custom_id!r}")
+        elif job.custom_id is not None:
+            seen.add(job.custom_id)
+        jobs.append(job)
+    return jobs
+
+
+def _numbered(lines: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
+    for number, line in enumerate(lines, 1):
+        if content := line.removeprefix(BOM_UTF8).strip():
+            yield number, content
+
+
+def _job(number: int, line: bytes) -> Job:
+    custom_id = None
+    try:
+        custom_id = msgspec.json.decode(line, type=_Named).custom_id
+        request = msgspec.json.decode(line, type=_Input)
+        if request.url not in ROUTES:
+            raise ValueError(f"url must be one of {', '.join(ROUTES)}")
+        if request.body.get("stream"):
+            raise ValueError("a batch cannot stream")
+        return Job(number, custom_id, request.url, msgspec.json.encode(request.body))
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        return Job(number, custom_id, fault=str(error))
+
+
+def resume(path: Path, jobs: list[Job]) -> list[Job]:
+    """The jobs that have no answer in the file yet. Its errors, and a half-written last line, are taken out."""
+    ids = {job.custom_id: job.id for job in jobs}
+    answered, kept = set(), path.with_name(f".{path.name}.kept")
+    try:
+        # The answers move in one step, so that none is lost if this run is cut short too.
+        with path.open("rb") as old, kept.open("wb") as new:
+            shutil.copymode(path, kept)
+            for line, output in _outputs(old, path):
+                if output.error or output.response is None or output.response.status_code != 200:
+                    continue
+                if re.fullmatch(f"{ID_PREFIX}.{{24}}", output.id) and ids.get(output.custom_id, output.id) != output.id:
+                    raise click.ClickException(
+                        f"{path} answers another request with the custom_id {output.custom_id!r}; "
+                        "remove that line, or name a new file"
+                    )
+                answered.add(output.custom_id)
+                new.write(line + b"\n")
+        kept.replace(path)
+    finally:
+        kept.unlink(missing_ok=True)
+    return [job for job in jobs if job.custom_id not in answered]
+
+
+def _outputs(file: Iterable[bytes], path: Path) -> Iterator[tuple[bytes, Output]]:
+    lines = _numbered(file)
+    for number, line in lines:
+        try:
+            yield line, msgspec.json.decode(line, type=Output)
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            # A machine that loses power can leave zeros in place of the end.
+            starts_like_ours = b'{"id":'.startswith(line.rstrip(b"\0")[:6])
+            if isinstance(error, msgspec.ValidationError) or not starts_like_ours or next(lines, None):
+                raise click.ClickException(f"{path}:{number} is not a batch's output; name a new file") from None

@@ -1,0 +1,87 @@
+"""Sends the jobs, and tries again where the gateway, not the request, was at fault."""
+
+import asyncio
+import ssl
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import aiohttp
+import click
+import msgspec
+
+from steeple_cli.batch.lines import Job, Output, Response
+
+# Together, long enough for a gateway to restart.
+RETRY_PAUSES = (0.5, 1, 2, 4, 8, 15)
+
+
+async def send_all(
+    jobs: Iterable[Job],
+    write: Callable[[Output], None],
+    url: str,
+    api_key: str | None,
+    tls: ssl.SSLContext,
+    concurrency: int,
+) -> None:
+    left = iter(jobs)
+
+    async def work() -> None:
+        for job in left:
+            write(Output.failure(job, "invalid_line", job.fault) if job.fault else await _answer(session, url, job))
+
+    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+    async with aiohttp.ClientSession(
+        headers=headers,
+        connector=aiohttp.TCPConnector(limit=0, ssl=tls),
+        timeout=aiohttp.ClientTimeout(sock_connect=30),  # A reply may take any time.
+    ) as session:
+        workers = []
+        try:
+            async with session.get(f"{url}/health", allow_redirects=False) as response:
+                response.raise_for_status()
+            workers = [asyncio.create_task(work()) for _ in range(concurrency)]
+            await asyncio.gather(*workers)
+        except aiohttp.ClientError as error:
+            raise click.ClickException(f"no gateway answers HTTP at {url}: {error}") from None
+        finally:
+            for worker in workers:
+                worker.cancel()
+            await asyncio.gather(*workers, return_exceptions=True)
+
+
+async def _answer(session: aiohttp.ClientSession, url: str, job: Job) -> Output:
+    pauses = list(RETRY_PAUSES)
+    while True:
+        try:
+            output = await _post(session, url, job)
+        except aiohttp.ClientError as error:
+            if isinstance(error, aiohttp.ClientConnectorError) and not pauses:
+                raise  # Every other line would fail too.
+            output = Output.failure(job, "connection_error", str(error))
+        status = output.response and output.response.status_code
+        if status == 429:  # The queue is full, perhaps of this batch's own requests.
+            await asyncio.sleep(RETRY_PAUSES[0])
+        elif status in (None, 502, 503) and pauses:
+            await asyncio.sleep(pauses.pop(0))
+        else:
+            return output
+
+
+async def _post(session: aiohttp.ClientSession, url: str, job: Job) -> Output:
+    async with session.post(url + job.url, data=job.body, allow_redirects=False) as reply:
+        content = await reply.read()
+    if reply.status == 401:
+        raise click.ClickException(f"{url} refused the key; give the gateway's with --api-key")
+    body: Any
+    try:
+        body = msgspec.json.decode(content, type=dict)
+    except msgspec.DecodeError:  # From a proxy.
+        response = Response(reply.status, None, content.decode(errors="replace"))
+        return Output.failure(job, "bad_reply", f"the reply, with status {reply.status}, is not JSON", response)
+    response = Response(reply.status, reply.headers.get("X-Request-Id"), body)
+    if reply.status == 200:
+        return Output(job.id, job.custom_id, response)
+    error = body["error"] if isinstance(body.get("error"), dict) else {}
+    return Output.failure(
+        job, error.get("code") or f"http_{reply.status}", error.get("message", reply.reason), response
+    )

@@ -1,0 +1,171 @@
+"""What becomes of the flags that people pass to `vllm serve`. docs/vllm.md has the same table in short."""
+
+import json
+import re
+from collections import deque
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from typing import NamedTuple
+
+import click
+
+# Where a command's context keeps the flags that were accepted and dropped.
+DROPPED = "steeple.dropped_flags"
+ANY = ".*"
+
+
+class Rule(NamedTuple):
+    """`becomes` maps patterns of the flag's value to Steeple's argument. In that, {} is the value, and "" drops it.
+
+    Any other value goes to Steeple's flag of the same name, unless there is `advice`, which refuses it.
+    """
+
+    becomes: Mapping[str, str | Callable[[str], str]]
+    advice: str = ""
+    takes_value: bool = True
+
+
+def _only(pattern: str, advice: str) -> Rule:
+    return Rule({pattern: ""}, advice)
+
+
+def _refused(advice: str) -> Rule:
+    return Rule({}, advice, takes_value=False)
+
+
+def _renamed(flag: str) -> Rule:
+    return Rule({ANY: f"{flag}={{}}"})
+
+
+def _with_suffix(flag: str) -> dict[str, Callable[[str], str]]:
+    """To vLLM, 4k is 4,000 and 4K is 4,096."""
+    units = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+    return {r"\d+(\.\d+)?[kKmM]": lambda value: f"{flag}={int(Decimal(value[:-1]) * units[value[-1]])}"}
+
+
+_SWITCH, _HINT = Rule({ANY: ""}, takes_value=False), Rule({ANY: ""})
+_SAFETENSORS = "leave it out; Steeple reads transformers' files or a GGUF file, with the tokenizer that comes with them"
+_SEND_OPTIONS = "send the options with each request; a model's own sampling defaults are not used"
+
+_TABLE = {
+    # Other words for what Steeple has.
+    "--model": Rule({ANY: "{}"}),
+    "--dtype": Rule({"half": "--dtype=float16", "float": "--dtype=float32"}),
+    "--max-model-len": Rule({"-1|auto": "", **_with_suffix("--max-model-len")}),
+    "--max-num-batched-tokens": Rule(_with_suffix("--max-num-batched-tokens")),
+    "--allowed-origins": Rule({r"\[.*\]": lambda value: f"--allowed-origins={','.join(json.loads(value))}"}),
+    "--speculative-model": Rule({r"\[?ngram\]?": "", ANY: "--draft-model={}"}),
+    "--ssl-certfile": _renamed("--tls-cert"),
+    "--ssl-keyfile": _renamed("--tls-key"),
+    "--ssl-ca-certs": _renamed("--tls-ca"),
+    "--ssl-cert-reqs": Rule({"0": "", "2": "--tls-mutual"}, "give 2 to require clients' certificates, or 0"),
+    "-tp": _renamed("--tensor-parallel-size"),
+    # What is always on, and what cannot change a reply.
+    "--enable-auto-tool-choice --enable-reasoning --enable-chunked-prefill --no-enable-chunked-prefill "
+    "--async-scheduling --no-async-scheduling --enable-prompt-tokens-details --enable-request-id-headers "
+    "--disable-log-requests --no-enable-log-requests --disable-log-stats --disable-uvicorn-access-log "
+    "--disable-custom-all-reduce --disable-frontend-multiprocessing --disable-sliding-window --language-model-only "
+    "--use-v2-block-manager -O0 -O1 -O2 -O3": _SWITCH,
+    # A model's own code is never run. One that needs it is refused when it loads.
+    "--trust-remote-code --no-trust-remote-code": _SWITCH,
+    "--reasoning-parser --chat-template-content-format --guided-decoding-backend --scheduling-policy --seed "
+    "--block-size --swap-space --num-scheduler-steps --num-speculative-tokens --distributed-executor-backend "
+    "--compilation-config -cc -O --max-seq-len-to-capture --attention-backend --prefix-caching-hash-algo "
+    "--uvicorn-log-level --max-log-len --limit-mm-per-prompt --api-server-count": _HINT,
+    # What works with some values only.
+    "--quantization -q": Rule(
+        {"int[48]": "--quantization={}", "(awq|gptq)(_marlin)?|compressed-tensors|gguf": ""},
+        "leave it out for a quantized checkpoint, or round a float one with --quantization int8 or int4",
+    ),
+    "--kv-cache-dtype": Rule(
+        {"auto|b?float16|float32": "--kv-cache-dtype={}"}, "choose auto, float32, float16 or bfloat16"
+    ),
+    "--load-format": Rule({"auto|dummy": "--load-format={}", "hf|safetensors|gguf": ""}, _SAFETENSORS),
+    "--tokenizer-mode --config-format": _only("auto|hf", _SAFETENSORS),
+    "--task --runner --convert": _only(
+        "auto|none|generate|pooling|embed|embedding|score",
+        "a checkpoint generates, embeds or reranks, as its files say",
+    ),
+    "--generation-config": _only("vllm", _SEND_OPTIONS),
+    "--max-logprobs": _only(r"1?\d|20", "a request may ask for 20 at most"),
+    "--pipeline-parallel-size -pp": _only("1", "a model must fit one GPU; --quantization makes it smaller"),
+    "--cpu-offload-gb": _only(r"0(\.0)?", "use --quantization to make the model fit, or --device cpu"),
+    "--data-parallel-size -dp": _only("1", "use --workers N, or run one `steeple worker` for each GPU"),
+    # What Steeple does in another way, or not at all.
+    "--config": _refused("give the settings as flags, or as STEEPLE_<NAME> in the environment"),
+    "--download-dir": _refused("set HF_HUB_CACHE"),
+    "--hf-token": _refused("set HF_TOKEN"),
+    "--otlp-traces-endpoint": _refused("set OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"),
+    "--tokenizer --tokenizer-revision --skip-tokenizer-init": _refused(_SAFETENSORS),
+    "--hf-overrides --rope-scaling --rope-theta": _refused("change config.json in a copy of the model's folder"),
+    "--pooler-config --override-pooler-config": _refused("pooling comes from the model's sentence-transformers files"),
+    "--override-generation-config": _refused(_SEND_OPTIONS),
+    "--default-chat-template-kwargs": _refused("send chat_template_kwargs, or set them in a --chat-template"),
+    "--num-gpu-blocks-override --kv-cache-memory-bytes": _refused("use --num-kv-blocks, which are of 64 tokens"),
+    "--enable-lora --lora-modules --max-loras --max-lora-rank": _refused(
+        "merge each adapter into its model, and serve those side by side"
+    ),
+    "--enable-expert-parallel": _refused("models with experts are not served"),
+    "--enable-log-requests --enable-log-outputs": _refused("text is never logged; --perf-log-dir records each request"),
+    "--tool-parser-plugin": _refused("choose a --tool-call-parser; a required or named tool works with any model"),
+    "--root-path --middleware --uds": _refused("put a proxy in front of the gateway"),
+}
+RULES = {flag: rule for flags, rule in _TABLE.items() for flag in flags.split()}
+
+
+class VllmCommand(click.Command):
+    """A command that understands vLLM's flags too."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, translate(ctx, args))
+
+
+def translate(ctx: click.Context, arguments: list[str]) -> list[str]:
+    """Steeple's own arguments, with each value joined to its flag by "="."""
+    options = [param for param in ctx.command.params if isinstance(param, click.Option)]
+    with_value = {flag for option in options if not option.is_flag for flag in option.opts}
+    has_model = any(argument.partition("=")[0] == "--model" for argument in arguments)
+    left, result = deque(arguments), []
+    while left and left[0] != "--":
+        if not (argument := left.popleft()).startswith("-"):
+            has_model = True
+            result.append(argument)
+            continue
+        flag, equals, value = argument.partition("=")
+        flag = flag.replace("_", "-")
+        rule = RULES.get(flag.partition(".")[0])  # vLLM sets one key of a JSON flag as --flag.key.
+        if not equals and (rule.takes_value if rule else flag in with_value):
+            if not left:
+                raise click.UsageError(f"{flag} needs a value", ctx)
+            equals, value = "=", left.popleft()
+        # Before the model is named, the next word is the model.
+        if has_model and flag in ("--served-model-name", "--api-key"):
+            result += _further_values(ctx, flag, left)
+        if translated := _apply(ctx, rule, flag, value) if rule else flag + equals + value:
+            result.append(translated)
+        else:
+            ctx.meta.setdefault(DROPPED, []).append(flag)
+    return [*result, *left]
+
+
+def _apply(ctx: click.Context, rule: Rule, flag: str, value: str) -> str:
+    for pattern, argument in rule.becomes.items():
+        if re.fullmatch(pattern, value, re.DOTALL):
+            try:
+                return argument(value) if callable(argument) else argument.format(value)
+            except (ValueError, TypeError) as error:
+                raise click.BadParameter(str(error), ctx, param_hint=flag) from None
+    if rule.advice:
+        given = f"{flag} {value}" if rule.takes_value else flag  # A refused flag's value may be a secret.
+        raise click.UsageError(f"{given} is not supported: {rule.advice}", ctx)
+    return f"{flag}={value}"
+
+
+def _further_values(ctx: click.Context, flag: str, left: deque[str]) -> list[str]:
+    """vLLM takes several names, and several keys, after one flag."""
+    values = []
+    while left and not left[0].startswith("-"):
+        values.append(left.popleft())
+    if values and flag == "--api-key":
+        raise click.UsageError("--api-key takes one key; name any further models before it", ctx)
+    return [f"--served-model-aliases={','.join(values)}"] if values else []
