@@ -1,10 +1,11 @@
 """What to change, from where the time went."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from steeple_cli.report.summary import Summary
-from steeple_cli.report.text import counted, duration, name, percent
+from steeple_cli.report.log import Log
+from steeple_cli.report.summary import Summary, summarise
+from steeple_cli.report.text import counted, duration, model_name, name, percent
 
 # Each cause's name in a sentence, and the share of the time, in all or in the slowest 1%, from which it gets advice.
 RULES = {
@@ -20,6 +21,7 @@ MANY_PREEMPTED = 0.01
 # A worker is slow when its median time per token is this many times the fastest one's, over enough requests.
 SLOW_WORKER_RATIO = 1.5
 ENOUGH_REQUESTS = 20
+MAX_MODELS = 16
 
 LARGER_POOL = "Enlarge the pool (--num-kv-blocks), run fewer requests at once (--max-num-seqs), or add workers."
 CHANGES = {
@@ -49,6 +51,11 @@ UPSTREAM_CHANGES = CHANGES | {
     "VLLM_SPYRE_CP_INTERLEAVE_STEPS on. To lose less time in all, add replicas.",
     "other": "This time passed before the queue or after the last token. Look at the load on the API server.",
 }
+ENCODER_CHANGES = CHANGES | {
+    "gateway": "Run more gateways, since tokenizing the inputs counts here.",
+    "queue": "Add workers (--workers), or give indexing jobs a higher priority value than queries.",
+    "prefill": "This is the model's own speed. Use --quantization int8, shorter inputs, or more compute (--threads).",
+}
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,17 @@ class Advice:
     topic: str
     finding: str
     change: str
+
+
+def advise_each_model(log: Log, summary: Summary) -> list[Advice]:
+    """Each model has its own workers and settings, and what is slow for one may be fast for another."""
+    if len(summary.models) == 1:
+        return advise(summary)
+    return [
+        replace(advice, finding=f"{model_name(model)}: {advice.finding}")
+        for model, rows in list(log.rows_by(log.models).items())[:MAX_MODELS]
+        for advice in advise(summarise(log.part(rows), top=1))
+    ]
 
 
 def advise(summary: Summary) -> list[Advice]:
@@ -70,6 +88,8 @@ def _for_cause(summary: Summary, cause: str) -> Advice:
         f"{RULES[cause][0]} took {percent(summary.shares[cause])} of all time, "
         f"and {percent(summary.tail_shares[cause])} in the slowest 1%."
     )
+    if summary.encoder_requests == summary.requests:
+        return Advice(cause, finding, ENCODER_CHANGES[cause])
     change = (UPSTREAM_CHANGES if summary.upstream_requests == summary.requests else CHANGES)[cause]
     if cause == "prefill" and summary.prefill_chunks and not summary.upstream_requests:
         chunks = summary.prefill_chunks / summary.phases["prefill"].count if summary.phases["prefill"].count else 0

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from steeple_cli.report.text import name
+from steeple_cli.report.text import model_name, name
 
 
 @click.command()
@@ -17,13 +17,14 @@ from steeple_cli.report.text import name
 @click.option(
     "--top", metavar="N", type=click.IntRange(1), default=10, show_default=True, help="Slow requests to list."
 )
-def report(files: tuple[str, ...], as_json: bool, html: Path | None, top: int) -> None:
+@click.option("--model", metavar="NAME", help="Report on this model's requests only.")
+def report(files: tuple[str, ...], as_json: bool, html: Path | None, top: int, model: str | None) -> None:
     """Show where requests' time went, and what to change.
 
     FILE is a request_metrics.jsonl of Steeple or vllm-spyre, a scheduler's JSON log, or - for standard input.
     """
     from steeple_cli.report import page, terminal
-    from steeple_cli.report.advice import advise
+    from steeple_cli.report.advice import advise_each_model
     from steeple_cli.report.reading import read_logs
     from steeple_cli.report.summary import summarise
 
@@ -33,8 +34,15 @@ def report(files: tuple[str, ...], as_json: bool, html: Path | None, top: int) -
     if html and html.suffix.lower() not in (".html", ".htm") and os.path.isfile(html) and html.stat().st_size:
         raise click.ClickException(f"--html would overwrite {name(str(html))}; give it a name that ends in .html")
     log = read_logs(files)
+    if model is not None:
+        rows = log.rows_by(log.models)
+        if model not in rows:
+            raise click.ClickException(
+                f"no record is for {name(model)}; the log has {', '.join(map(model_name, rows))}"
+            )
+        log = log.part(rows[model])
     summary = summarise(log, top)
-    advice = advise(summary)
+    advice = advise_each_model(log, summary)
     if html:
         try:
             html.write_text(page.render(log, summary, advice), encoding="utf-8")

@@ -2,6 +2,7 @@
 
 import sys
 from array import array
+from collections import defaultdict
 from functools import cached_property
 from struct import Struct
 from typing import Any
@@ -19,6 +20,7 @@ class Log:
     def __init__(self) -> None:
         self.request_ids: list[str] = []
         self.workers: list[str | None] = []
+        self.models: list[str | None] = []
         self.finish_reasons: list[str] = []
         self._numbers = array("d")  # Row after row: 8 bytes a number, where a float in a tuple takes 32.
         self.files: list[str] = []
@@ -29,11 +31,13 @@ class Log:
 
     def __getitem__(self, index: int) -> Record:
         numbers = Numbers._make(self._numbers[index * _WIDTH : (index + 1) * _WIDTH])
-        return Record(self.request_ids[index], self.workers[index], self.finish_reasons[index], numbers)
+        names = self.request_ids[index], self.workers[index], self.finish_reasons[index]
+        return Record(*names, numbers, model=self.models[index])
 
     def add(self, record: Record) -> None:
         self.request_ids.append(record.request_id)
         self.workers.append(record.worker and sys.intern(record.worker))
+        self.models.append(record.model and sys.intern(record.model))
         self.finish_reasons.append(sys.intern(record.finish_reason))
         self._numbers.frombytes(_pack(*record.numbers))  # Faster than extend().
 
@@ -41,6 +45,22 @@ class Log:
         """With another record of the same request."""
         self.workers[index], self.finish_reasons[index] = record.worker, record.finish_reason
         self._numbers[index * _WIDTH : (index + 1) * _WIDTH] = array("d", record.numbers)
+
+    @staticmethod
+    def rows_by(labels: list[str | None]) -> dict[str | None, list[int]]:
+        """The rows of each of the `workers` or `models`, the busiest first."""
+        rows: defaultdict[str | None, list[int]] = defaultdict(list)
+        for index, label in enumerate(labels):
+            rows[label].append(index)
+        return dict(sorted(rows.items(), key=lambda item: (-len(item[1]), item[0] or "")))
+
+    def part(self, rows: list[int]) -> "Log":
+        part = Log()
+        for name in ("request_ids", "workers", "models", "finish_reasons"):
+            getattr(part, name).extend(map(getattr(self, name).__getitem__, rows))
+        part._numbers.frombytes(np.frombuffer(self._numbers).reshape(-1, _WIDTH)[rows].data.cast("B"))
+        part.files, part.num_skipped, part.num_repeated = self.files, self.num_skipped, self.num_repeated
+        return part
 
     def column(self, field: str) -> Column:
         return np.frombuffer(self._numbers)[Numbers._fields.index(field) :: _WIDTH]

@@ -27,6 +27,7 @@ def render(log: Log, summary: Summary, advice: list[Advice]) -> str:
         notes="".join(f'<p class="note">{escape(note)}</p>' for note in summary.notes),
         tiles=_tiles(summary),
         advice=f"<ol>{''.join(items)}</ol>" if items else "<p>No cause stands out.</p>",
+        models=_table(tables.models(summary)),
         phases=_table(tables.phases(summary)),
         causes=_table(tables.causes(summary), swatches=True),
         workers=_table(tables.workers(summary)),
@@ -122,7 +123,7 @@ def _chart(caption: str, rows: list[tuple[float, Request]], marked: int | None =
     lines = [f'<div class="row axis">{headers}</div>']
     for number, (offset, request) in enumerate(rows):
         tip = (
-            f"{name(request.request_id)}\nworker {name(request.worker)}\n"
+            f"{name(request.request_id)}\nmodel {name(request.model)}, worker {name(request.worker)}\n"
             f"{request.finish_reason} at {request.finished}\n"
             f"{request.prompt_tokens:,} prompt tokens, {request.generated_tokens:,} generated\n"
             f"{_parts(request.seconds)}"

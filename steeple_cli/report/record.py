@@ -53,6 +53,7 @@ class Numbers(NamedTuple):
     overcounted: float
     draft_tokens: float = nan
     accepted_tokens: float = nan
+    encoder: float = 0  # 1 for a call to embed, rerank or score.
 
 
 class Record(NamedTuple):
@@ -60,9 +61,10 @@ class Record(NamedTuple):
     worker: str | None
     finish_reason: str
     numbers: Numbers
-    # Which choice it is about, and which scheduler wrote it. Older records do not say.
+    # Which choice it is about, which scheduler wrote it, and for which model. Older records do not say.
     key: str | None = None
     attempt: int = 0
+    model: str | None = None
 
 
 class _Kind(msgspec.Struct):
@@ -98,6 +100,8 @@ class _Fields(_Kind, kw_only=True):
     num_accepted_tokens: Amount | None = None
     key: str | None = None
     attempt: Annotated[int, msgspec.Meta(ge=0)] = 0
+    model: str | None = None
+    max_tokens_param: Any = None
 
 
 _read_kind, _read_fields = msgspec.json.Decoder(_Kind).decode, msgspec.json.Decoder(_Fields).decode
@@ -154,9 +158,10 @@ def _record(fields: _Fields) -> Record:
         *(fields.num_prefill_chunks, fields.num_preemptions, fields.num_migrations),
         *(upstream, zoneless, overcounted),
         *(fields.num_draft_tokens, fields.num_accepted_tokens),
+        fields.model is not None and fields.max_tokens_param == 0,
     )
     known = Numbers._make([nan if number is None else number for number in numbers])
-    return Record(fields.request_id, fields.worker, reason, known, fields.key, fields.attempt)
+    return Record(fields.request_id, fields.worker, reason, known, fields.key, fields.attempt, fields.model)
 
 
 def _time(timestamp: str) -> tuple[float, bool]:

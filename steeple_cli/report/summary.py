@@ -1,7 +1,7 @@
 """The report's figures. `--json` prints these classes as they are."""
 
-from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from math import ceil
 
@@ -46,6 +46,7 @@ class Request:
     e2e: float
     cause: str
     seconds: dict[str, float]
+    model: str | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,16 @@ class Worker:
     worker: str
     e2e: Spread
     decode_only_per_token: Spread
+    model: str | None = None
+
+
+@dataclass(frozen=True)
+class Model:
+    model: str | None
+    prompt_tokens: int
+    generated_tokens: int
+    e2e: Spread
+    shares: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -80,6 +91,8 @@ class Summary:
     draft_tokens: int = 0
     accepted_tokens: int = 0
     acceptance_rate: float | None = None
+    encoder_requests: int = 0
+    models: list[Model] = field(default_factory=list)
 
 
 def summarise(log: Log, top: int) -> Summary:
@@ -109,6 +122,8 @@ def summarise(log: Log, top: int) -> Summary:
         draft_tokens=drafted,
         accepted_tokens=accepted,
         acceptance_rate=accepted / drafted if drafted else None,
+        encoder_requests=log.total("encoder"),
+        models=_models(log),
     )
 
 
@@ -125,6 +140,7 @@ def describe(log: Log, index: int) -> Request:
         e2e=row.e2e,
         cause=max(seconds, key=seconds.__getitem__),
         seconds=seconds,
+        model=log.models[index],
     )
 
 
@@ -143,14 +159,25 @@ def _spread(values: Column) -> Spread:
 
 
 def _workers(log: Log) -> list[Worker]:
-    """The busiest first."""
-    rows: defaultdict[str, list[int]] = defaultdict(list)
-    for index, worker in enumerate(log.workers):
-        if worker is not None:
-            rows[worker].append(index)
+    e2e, per_token = log.column("e2e"), log.column("decode_only_per_token")
     return [
-        Worker(worker, _spread(log.column("e2e")[own]), _spread(log.column("decode_only_per_token")[own]))
-        for worker, own in sorted(rows.items(), key=lambda item: (-len(item[1]), item[0]))
+        Worker(worker, _spread(e2e[rows]), _spread(per_token[rows]), log.models[rows[0]])
+        for worker, rows in log.rows_by(log.workers).items()
+        if worker is not None
+    ]
+
+
+def _models(log: Log) -> list[Model]:
+    e2e, prompt, generated = map(log.column, ("e2e", "prompt_tokens", "generated_tokens"))
+    return [
+        Model(
+            model,
+            int(prompt[rows].sum()),
+            int(generated[rows].sum()),
+            _spread(e2e[rows]),
+            shares(log.seconds_by_cause(rows)),
+        )
+        for model, rows in log.rows_by(log.models).items()
     ]
 
 
@@ -161,6 +188,8 @@ def _notes(log: Log) -> list[str]:
         notes.append(f"Skipped {counted(log.num_skipped, 'line')} that could not be read.")
     if log.num_repeated:
         notes.append(f"Left out {counted(log.num_repeated, 'repeated record')}.")
+    if encoded := log.total("encoder"):
+        notes.append(f"{counted(encoded, 'request')} went to an encoder, whose work all counts as prefill.")
     if upstream:
         notes.append(
             f"{counted(upstream, 'record')} came from vllm-spyre, which counts only the last chunk of an "

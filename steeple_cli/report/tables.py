@@ -1,10 +1,12 @@
 """The summary as plain cells, which the terminal and the page both show."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from steeple_cli.report.advice import MAX_MODELS
 from steeple_cli.report.causes import CAUSES, shares
-from steeple_cli.report.summary import PHASES, Request, Summary
-from steeple_cli.report.text import counted, duration, name, percent
+from steeple_cli.report.summary import PHASES, Request, Summary, Worker
+from steeple_cli.report.text import counted, duration, model_name, name, percent
 
 MAX_FILES = 5
 MAX_WORKERS = 16
@@ -28,6 +30,8 @@ def overview(summary: Summary) -> list[str]:
         f"{summary.prompt_tokens:,} prompt tokens ({cached} cached) and {summary.generated_tokens:,} generated "
         f"in {duration(summary.span_seconds)}",
     ]
+    if len(summary.models) == 1 and summary.models[0].model:
+        lines[0] += f", for {name(summary.models[0].model)}"
     if summary.acceptance_rate is not None:
         accepted = f"{summary.accepted_tokens:,} accepted ({percent(summary.acceptance_rate)})"
         lines.append(f"{counted(summary.draft_tokens, 'draft token')} checked and {accepted}")
@@ -51,17 +55,27 @@ def causes(summary: Summary) -> Cells:
     return Cells("Where the time went", ("cause", "all", "slowest 1%", "meaning"), rows, (0, 3))
 
 
+def models(summary: Summary) -> Cells:
+    """No rows for one model, which the overview names."""
+    rows: list[tuple[str, ...]] = []
+    for m in summary.models[:MAX_MODELS] if len(summary.models) > 1 else ():
+        cause, tokens = max(m.shares, key=m.shares.__getitem__), f"{m.prompt_tokens:,}+{m.generated_tokens:,}"
+        latencies = duration(m.e2e.p50), duration(m.e2e.p99)
+        rows.append(
+            (model_name(m.model), f"{m.e2e.count:,}", *latencies, tokens, f"{cause} {percent(m.shares[cause])}")
+        )
+    title = _title("model", len(rows), len(summary.models))
+    return Cells(title, ("model", "requests", "p50", "p99", "tokens", "main cause"), rows, (0, 5))
+
+
 def workers(summary: Summary) -> Cells:
     rows = [
         (name(w.worker), f"{w.e2e.count:,}", *map(duration, (w.e2e.p50, w.e2e.p99, w.decode_only_per_token.p50)))
         for w in summary.workers[:MAX_WORKERS]
     ]
-    title = (
-        "Workers"
-        if len(rows) == len(summary.workers)
-        else f"The {len(rows)} busiest of {len(summary.workers):,} workers"
-    )
-    return Cells(title, ("worker", "requests", "p50", "p99", "decode only p50"), rows)
+    title = _title("worker", len(rows), len(summary.workers))
+    cells = Cells(title, ("worker", "requests", "p50", "p99", "decode only p50"), rows)
+    return _with_models(cells, summary, summary.workers)
 
 
 def slowest(summary: Summary) -> Cells:
@@ -69,7 +83,20 @@ def slowest(summary: Summary) -> Cells:
         (name(r.request_id), duration(r.e2e), main_cause(r), f"{r.prompt_tokens}+{r.generated_tokens}", r.finish_reason)
         for r in summary.slowest
     ]
-    return Cells("Slowest requests", ("request", "latency", "main cause", "tokens", "end"), rows, (0, 2, 4))
+    cells = Cells("Slowest requests", ("request", "latency", "main cause", "tokens", "end"), rows, (0, 2, 4))
+    return _with_models(cells, summary, summary.slowest)
+
+
+def _title(noun: str, shown: int, count: int) -> str:
+    return f"{noun.title()}s" if shown == count else f"The {shown} busiest of {count:,} {noun}s"
+
+
+def _with_models(cells: Cells, summary: Summary, items: Sequence[Worker | Request]) -> Cells:
+    """Adds a column with each row's model, if there are several."""
+    if len(summary.models) < 2:
+        return cells
+    rows = [(*row, name(item.model)) for row, item in zip(cells.rows, items, strict=False)]
+    return Cells(cells.title, (*cells.headers, "model"), rows, (*cells.text_columns, len(cells.headers)))
 
 
 def main_cause(request: Request) -> str:

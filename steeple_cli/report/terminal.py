@@ -19,8 +19,8 @@ def show(summary: Summary, advice: list[Advice]) -> None:
     console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else PIPE_WIDTH)
     for line in (*tables.overview(summary), *(f"Note: {note}" for note in summary.notes)):
         console.print(line, soft_wrap=True)
-    for cells in (tables.phases(summary), tables.causes(summary), tables.workers(summary), tables.slowest(summary)):
-        if cells.rows:
+    for table in (tables.models, tables.phases, tables.causes, tables.workers, tables.slowest):
+        if (cells := table(summary)).rows:
             console.print(f"\n{cells.title}", style="bold")
             console.print(_table(cells))
     console.print("\nWhat to change", style="bold")

@@ -15,6 +15,10 @@ def name(text: str | None) -> str:
     return "-" if text is None else printable(shorten(text))
 
 
+def model_name(model: str | None) -> str:
+    return "(no model recorded)" if model is None else name(model)
+
+
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"

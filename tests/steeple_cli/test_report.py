@@ -132,6 +132,33 @@ def test_a_slow_worker_is_named_once_there_is_enough_evidence(write, count, name
     assert findings == ["Worker tired took 400 ms a token, and quick 200 ms."] * named
 
 
+def test_each_model_has_its_own_figures_and_advice(write):
+    embedding = {"model": "<e>", "worker": "e", "max_tokens_param": 0, "num_generation_tokens": 0}
+    embedding |= {"decode_time_seconds": None, "decode_only_itl_seconds": None, "num_prefill_chunks": 5}
+    log = write(
+        *(record(model="small", worker="s") for _ in range(30)),
+        *(record(model="large", worker="l", prefill=2, decode=4, queue=6) for _ in range(25)),
+        *(record(prefill=3, decode=0) | embedding for _ in range(20)),
+        record(worker="old"),
+    )
+    result = data(log)
+    assert [(m["model"], m["e2e"]["count"], m["e2e"]["p50"], m["generated_tokens"]) for m in result["models"]] == [
+        ("small", 30, 3, 330),
+        ("large", 25, 12, 275),
+        ("<e>", 20, 3, 0),
+        (None, 1, 3, 11),
+    ]
+    assert result["phases"]["decode"]["count"] == result["phases"]["first_token"]["count"] == 56
+    # The large model's worker is not slow for its model.
+    queue, encoding = result["advice"]
+    assert queue["finding"].startswith("large: Queueing took 50%") and "--quantization int8" in encoding["change"]
+    assert result["slowest"][0]["model"] == "large" and result["workers"][0]["model"] == "small"
+    assert "<e>" in Page(log).text and re.search(r"large +25 +12 s +12 s +2,500\+275 +queue 50%", run(log).stdout)
+    alone = data(log, "--model", "<e>")
+    assert (alone["requests"], alone["shares"]["prefill"], alone["phases"]["per_token"]["count"]) == (20, 1, 0)
+    assert "the log has small, large, <e>" in run(log, "--model", "other", status=1).stderr
+
+
 def test_the_advice_names_only_flags_that_exist():
     source = Path(advice.__file__).read_text()
     named = set(re.findall(r"--[a-z-]+", source)) - {"--num-gpu-blocks-override"}  # vllm-spyre's.
