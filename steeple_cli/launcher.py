@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from http.client import HTTPConnection
@@ -83,7 +83,7 @@ def launch(models: list[str], values: Values, own_flags: dict[str, Values]) -> i
             signal.signal(number, lambda received, _: signals.append(received))
     # Models load in turn, so that each times its warm-up on idle cores and sees what memory the others left. The
     # gateway comes after them, since it would be ready with the first model and then not know the others.
-    stages: list[list[ServiceSettings]] = [[scheduler, *groups[0]], *map(list, groups[1:]), [gateway]]
+    stages: list[Sequence[ServiceSettings]] = [[scheduler, *groups[0]], *groups[1:], [gateway]]
     if len(groups) == 1:
         stages = [[gateway, *stages[0]]]
     children: list[Child] = []

@@ -20,7 +20,7 @@ FOR_ONE_MODEL = ("served_model_name", "served_model_aliases", "revision")
 def share_out(models: Sequence[str], common: Values, own: Mapping[str, Values]) -> list[list[WorkerSettings]]:
     """The settings of each model's workers, in the order in which to start them. `own` has the flags after --for."""
     _check(models, common, own)
-    flags = {model: common | {"model": model} | own.get(model, {}) for model in models}
+    flags: dict[str, Values] = {model: common | {"model": model} | own.get(model, {}) for model in models}
     settings = {model: build(WorkerSettings, flags[model]) for model in models}
     generators = [model for model in models if len(models) == 1 or model_kind(settings[model]) == MODEL_KIND_GENERATE]
     encoders = [model for model in models if model not in generators]
