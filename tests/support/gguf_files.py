@@ -60,7 +60,8 @@ def write_file(path, architecture, metadata, tensors, **options):
     writer = gguf.GGUFWriter(path, architecture, **options)
     for key, value in metadata.items():
         if value is not None:
-            writer.add_key_value(key.format(arch=architecture), value, gguf.GGUFValueType.get_type(value))
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key.format(arch=architecture), value, kind)
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, data, raw_dtype=GGMLQuantizationType[kind])
     writer.write_header_to_file()

@@ -38,7 +38,7 @@ def text_config(raw: dict[str, Any]) -> dict[str, Any]:
         return raw
     shared = {key: raw[key] for key in ("dtype", "torch_dtype", "quantization_config") if key in raw}
     # Whether the head is tied shows in whether it is stored.
-    return {"model_type": "mistral", **shared, **raw["text_config"], "tie_word_embeddings": True}
+    return {"model_type": "mistral", **raw["text_config"], **shared, "tie_word_embeddings": True}
 
 
 def text_tensors(tensors: dict[str, Stored]) -> dict[str, Stored]:
