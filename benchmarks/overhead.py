@@ -18,7 +18,7 @@ from tests.support.tokenizers import tiny_model
 from worker_svc.runner import Runner
 from worker_svc.sampling.sampler import Sampler
 
-ROUNDS, PROMPT, OUTPUT = 5, 128, 128
+ROUNDS, PROMPT, OUTPUT = 7, 128, 128
 
 
 def bare_loop(runner: Runner, size: int) -> float:
@@ -70,15 +70,16 @@ def main() -> None:
     reference = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     with new_stack() as stack:
         grpc = f"grpc://{stack.start(SMOL, speculate=False).gateway.address}"
-        for size, rounds in ((1, ROUNDS), (16, 2)):
+        for size in (1, 16):
             times: dict[str, list[float]] = {"bare loop": [], "HTTP": [], "gRPC": []}
-            for _ in range(rounds):
+            for _ in range(ROUNDS):
+                times["HTTP"].append(asyncio.run(through(stack.gateway.url, size))["itl_seconds"] * 1000)
                 times["bare loop"].append(bare_loop(runner, size) * 1000)
-                for name, url in (("HTTP", stack.gateway.url), ("gRPC", grpc)):
-                    times[name].append(asyncio.run(through(url, size))["itl_seconds"] * 1000)
+                times["gRPC"].append(asyncio.run(through(grpc, size))["itl_seconds"] * 1000)
             for name, values in times.items():
-                extra = median(values) / median(times["bare loop"]) - 1
-                print(f"batch {size}, {name}: {spread(values)} ms a step, {extra:+.1%}")
+                # Each against the bare loop beside it, since a host's speed drifts by more than is measured here.
+                extra = median(value / bare for value, bare in zip(values, times["bare loop"], strict=True)) - 1
+                print(f"batch {size}, {name}: {spread(values)} ms a step, {extra:+.1%}", flush=True)
         pairs = [
             (asyncio.run(through(grpc, 1))["decode_tokens_per_second"], transformers_speed(reference)) for _ in range(2)
         ]

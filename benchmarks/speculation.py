@@ -51,6 +51,8 @@ def main() -> None:
     }
     if draft:
         theirs["llama.cpp draft model"] = ["draft-simple", "-md", draft]
+        sure = ["--spec-draft-n-max", 8, "--spec-draft-p-min", 0.6]
+        theirs["llama.cpp sure drafts"] = ["draft-simple", "-md", draft, *sure]
     with ExitStack() as stacks:
         urls = {}
         for name, options in ours.items():
