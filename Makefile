@@ -10,6 +10,8 @@ install: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	@# It declares an older transformers than ours, and runs with ours.
+	$(BIN)/pip install -c constraints.txt --no-deps fms-model-optimizer
 	touch $@
 
 run: install
