@@ -26,6 +26,8 @@ FAMILIES = {
         **dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias", "classifier_bias"), True),
     },
     "qwen3": {"model_type": "qwen3", "head_dim": 32, **_DECODER},
+    "qwen2": {"model_type": "qwen2", **_DECODER},
+    "llama": {"model_type": "llama", **_DECODER},
     "mistral": {"model_type": "mistral", "sliding_window": None, **_DECODER},
 }
 

@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import sys
 from dataclasses import replace
 from functools import cache
 
@@ -23,6 +25,7 @@ from tests.support.encoders import (
     write_modules,
 )
 from tests.support.hub import publish
+from tests.support.spyre import STAND_INS
 from worker_svc.devices import PlanError
 from worker_svc.encoders.device import open_encoder
 from worker_svc.encoders.padded import with_similar
@@ -187,6 +190,7 @@ def test_an_old_masked_language_model_is_pooled_by_its_mean(bert, written):
         ("config.json", {"architectures": ["BertForSequenceClassification"], "id2label": {0: "a", 1: "b"}}, "2 labels"),
         ("config.json", {"position_embedding_type": "alibi"}, "position embedding alibi"),
         ("config.json", {"hidden_act": "relu"}, "activation relu"),
+        ("config.json", {"auto_map": {"AutoModel": "modeling.Own"}}, "code of its own"),
         ("config.json", {"quantization_config": {"quant_method": "gptq"}}, "quantized checkpoint"),
         ("config.json", {"num_hidden_layers": 3}, "lacks the weight encoder.layer.2"),
         ("config.json", {"num_hidden_layers": 1}, "encoder.layer.1.* would be ignored"),
@@ -218,6 +222,11 @@ def test_an_unsupported_module_is_refused(bert, modules):
         ({"kv_cache_dtype": "float16"}, "--kv-cache-dtype is for a model that generates"),
         ({"max_model_len": 193}, "exceeds the model's 192 positions"),
         ({"warmup_batch_sizes": "4"}, "for Spyre, not cpu"),
+        ({"device": "spyre-eager", "quantization": "int8"}, "does not run an encoder with --quantization"),
+        ({"device": "spyre-eager", "warmup_prompt_lens": "100"}, "multiples of 64"),
+        ({"device": "spyre-eager", "warmup_prompt_lens": "256"}, "up to the model's 192"),
+        ({"device": "spyre-eager", "warmup_prompt_lens": "64,128", "warmup_batch_sizes": "4"}, "has 2 values"),
+        ({"device": "spyre-eager", "warmup_batch_sizes": "4,0"}, "positive numbers"),
     ],
 )
 def test_a_flag_that_cannot_work_is_refused(written, options, message):
@@ -249,3 +258,35 @@ def test_a_plan_past_the_limits_is_refused(written):
     for inputs in ([ids(MAX_LEN + 1)], [ids(40)] * 2, [ids(1)] * 3, [[]]):
         with pytest.raises(PlanError):
             encode(device, inputs)
+
+
+SHAPES = {"warmup_prompt_lens": "192,64", "warmup_batch_sizes": "2,3"}
+
+
+@pytest.mark.parametrize("family", ["roberta", "modernbert", "qwen3"])
+def test_spyre_eager_agrees_with_one_graph_for_each_shape(written, family):
+    torch._dynamo.reset()
+    counts = torch._dynamo.utils.counters["stats"]
+    counts.clear()
+    device = load(written(family), device="spyre-eager", **SHAPES)
+    assert (device.limits.max_num_seqs, device.limits.max_num_batched_tokens, counts["unique_graphs"]) == (3, 384, 2)
+    vectors = np.concatenate(
+        [encode(device, INPUTS[step]) for step in (slice(3), slice(3, 5), slice(5, 8), slice(8, 9))]
+    )
+    np.testing.assert_allclose(vectors, mean_vectors(written(family)), atol=1e-5)
+    assert counts["unique_graphs"] == 2
+
+
+def test_a_card_compiles_each_shape_during_warm_up(written, monkeypatch):
+    monkeypatch.syspath_prepend(STAND_INS)
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    embedder, reranker = written("bert"), written("bert", reranks=True)
+    monkeypatch.delitem(sys.modules, "torch_sendnn", raising=False)
+    device = load(embedder, device="spyre", **SHAPES)
+    vectors = np.concatenate([encode(device, [tokens]) for tokens in INPUTS])
+    assert (vectors * mean_vectors(embedder)).sum(1).min() > 0.9999
+    device = load(reranker, device="spyre")
+    expected = torch.tensor([[reference_logit(reranker, tokens, 3)] for tokens in PAIRS]).sigmoid()
+    np.testing.assert_allclose(encode(device, PAIRS, second_start=3), expected, atol=2e-5)
+    assert sys.modules.pop("torch_sendnn").graphs == [(True, torch.float16)] * 2 + [(True, torch.float32)]
+    assert (os.environ["COMPILATION_MODE"], os.environ["VLLM_DT_MAX_BATCH_SIZE"]) == ("offline", "8")

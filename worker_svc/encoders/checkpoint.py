@@ -22,6 +22,7 @@ from worker_svc.weights.reader import Multipliers, WeightReader
 from worker_svc.weights.rounding import BITS, GROUP, rounded_tensor
 from worker_svc.weights.safetensors_files import choose_weight_files, list_tensors
 
+DECODERS = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 ACTIVATIONS = ("gelu", "silu")
 # Heads that were trained for something else, and buffers that follow from the config.
 UNUSED = re.compile(r"(model\.)?(pooler|cls|lm_head|head|decoder)\..*|.*\.(position_ids|token_type_ids|inv_freq)")
@@ -95,13 +96,14 @@ def _parse_config(raw: dict[str, Any], path: Path) -> Any:
     known = []
     if family in FAMILIES:
         known = [FAMILIES[family] + ending for ending in ("Model", "ForMaskedLM", CLASSIFIER)]
-    elif generator := decoders.FAMILIES.get(family):
-        known = [generator, generator.replace("ForCausalLM", "Model")]
-        raw = raw | {"tie_word_embeddings": True}  # So that no head is looked for.
+    elif family in DECODERS:
+        known = [DECODERS[family] + ending for ending in ("Model", "ForCausalLM")]
+        # It is read as the model that generates, with a tied head so that none is looked for.
+        raw = raw | {"architectures": known[1:], "tie_word_embeddings": True}
     if not known or any(name not in known for name in named):
         raise StartupError(
             f"the architecture {', '.join(named or [family])} is not supported; Steeple embeds and reranks with "
-            f"{', '.join(FAMILIES.values())}, and embeds with {', '.join(decoders.FAMILIES.values())}"
+            f"{', '.join(FAMILIES.values())}, and embeds with {', '.join(DECODERS.values())}"
         )
     return decoders.build_config(raw, path)
 
@@ -109,6 +111,7 @@ def _parse_config(raw: dict[str, Any], path: Path) -> Any:
 def _unsupported_feature(checkpoint: Checkpoint) -> str | None:
     config = checkpoint.config
     found = {"a quantized checkpoint (--quantization rounds a float one)": getattr(config, "quantization_config", None)}
+    found["a model with code of its own (auto_map)"] = "AutoModel" in getattr(config, "auto_map", ())
     if isinstance(checkpoint, EncoderCheckpoint):
         found[f"the activation {activation(config)}"] = activation(config) not in ACTIVATIONS
         found[f"a classifier with {config.num_labels} labels"] = checkpoint.reranks and config.num_labels != 1

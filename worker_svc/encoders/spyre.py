@@ -54,7 +54,7 @@ def open_on_spyre(
         batch = _random_batch(checkpoint, size, limits.max_model_len)
         with card.tracing() if card else nullcontext():
             encoder.forward(*batch)
-        if card and not settings.compile_only:
+        if card:
             encoder.forward(*batch)  # This loads the program.
     return encoder, limits, Precision(stored, dtype)
 

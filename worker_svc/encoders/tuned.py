@@ -1,7 +1,7 @@
 """BERT, RoBERTa and ModernBERT on the CPU's tuned kernels. A step's inputs lie end to end, without padding."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -18,6 +18,7 @@ from worker_svc.encoders import kernels
 from worker_svc.encoders.checkpoint import activation
 from worker_svc.encoders.inputs import Tokens
 from worker_svc.encoders.names import POSITIONS, TYPES, embedding_names, is_modern, layer_names
+from worker_svc.rope import Rope
 
 
 class _Linear(NamedTuple):
@@ -61,7 +62,7 @@ class TunedEncoder:
         self._tables = [self._reader.floats(f"{module}.weight") for module in tables]
         self._embedding_norm = self._read_norm(norm)
         ropes = config.rope_parameters if self._is_modern else {}
-        self._rotations = {kind: _rotation(rope["rope_theta"], self._head_dim, max_len) for kind, rope in ropes.items()}
+        self._rotations = {kind: _rotation(rope, self._head_dim, max_len) for kind, rope in ropes.items()}
         self._layers = [self._read_layer(index, max_len) for index in range(config.num_hidden_layers)]
         return_free_memory()
 
@@ -131,6 +132,6 @@ class TunedEncoder:
         return np.zeros(self._reader.tensors[f"{module}.weight"].shape[0], np.float32)
 
 
-def _rotation(theta: float, dim: int, max_len: int) -> Floats:
-    angles = torch.outer(torch.arange(max_len).float(), 1.0 / theta ** (torch.arange(0, dim, 2).float() / dim))
-    return torch.cat([angles.cos(), angles.sin()], dim=1).numpy()
+def _rotation(rope: dict[str, Any], dim: int, max_len: int) -> Floats:
+    """[positions, cosines and then sines]"""
+    return Rope(rope, dim, max_len).table(max_len).transpose(1, 2).flatten(1).numpy()
