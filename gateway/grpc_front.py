@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 from gateway.request_path import RequestPath
 from steeple.common.rpc import Context
-from steeple.errors import RETRY_AFTER_KEY, OverloadedError, SteepleError
+from steeple.errors import SteepleError, trailing_metadata
 from steeple.v1 import inference_pb2 as pb
 from steeple.v1.inference_pb2_grpc import InferenceServiceServicer
 
@@ -15,8 +15,11 @@ async def _errors_as_status(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except SteepleError as error:
-        hint = ((RETRY_AFTER_KEY, f"{error.retry_after:g}"),) if isinstance(error, OverloadedError) else ()
-        await context.abort(error.code, str(error)[:1000], hint)
+        await context.abort(error.code, str(error)[:1000], trailing_metadata(error))
+
+
+def _traceparent(context: Context) -> str:
+    return str(dict(tuple(context.invocation_metadata() or ())).get("traceparent", ""))
 
 
 class InferenceService(InferenceServiceServicer):
@@ -24,10 +27,9 @@ class InferenceService(InferenceServiceServicer):
         self._path = path
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
-        traceparent = str(dict(tuple(context.invocation_metadata() or ())).get("traceparent", ""))
         async with (
             _errors_as_status(context),
-            self._path.generate([request], context.time_remaining(), traceparent) as generation,
+            self._path.generate([request], context.time_remaining(), _traceparent(context)) as generation,
         ):
             async for response in generation:
                 await context.write(response)

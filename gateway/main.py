@@ -11,8 +11,8 @@ import structlog
 import uvicorn
 
 from gateway.grpc_front import InferenceService
-from gateway.openai_api.app import build_app
-from gateway.openai_api.stalled_clients import http_protocol
+from gateway.http_front.app import build_app
+from gateway.http_front.stalled_clients import http_protocol
 from gateway.request_path import RequestPath
 from gateway.scheduler_link import SchedulerLink
 from gateway.settings import GatewaySettings

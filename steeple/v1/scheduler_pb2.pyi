@@ -126,7 +126,7 @@ class Capacity(_message.Message):
     def __init__(self, ready: bool = ..., max_model_len: _Optional[int] = ..., draining: bool = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "fingerprint", "vocab_size", "eos_token_ids", "tokenizer_json", "chat_templates", "special_tokens", "kind", "aliases", "encoder", "call_format")
+    __slots__ = ("name", "fingerprint", "vocab_size", "eos_token_ids", "tokenizer_json", "chat_templates", "special_tokens", "kind", "aliases", "encoder", "call_format", "reasoning_format")
     class ChatTemplatesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -152,6 +152,7 @@ class Model(_message.Message):
     ALIASES_FIELD_NUMBER: _ClassVar[int]
     ENCODER_FIELD_NUMBER: _ClassVar[int]
     CALL_FORMAT_FIELD_NUMBER: _ClassVar[int]
+    REASONING_FORMAT_FIELD_NUMBER: _ClassVar[int]
     name: str
     fingerprint: str
     vocab_size: int
@@ -163,10 +164,11 @@ class Model(_message.Message):
     aliases: _containers.RepeatedScalarFieldContainer[str]
     encoder: Encoder
     call_format: str
-    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., tokenizer_json: _Optional[str] = ..., chat_templates: _Optional[_Mapping[str, str]] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., kind: _Optional[_Union[_inference_pb2.ModelKind, str]] = ..., aliases: _Optional[_Iterable[str]] = ..., encoder: _Optional[_Union[Encoder, _Mapping]] = ..., call_format: _Optional[str] = ...) -> None: ...
+    reasoning_format: str
+    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., tokenizer_json: _Optional[str] = ..., chat_templates: _Optional[_Mapping[str, str]] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., kind: _Optional[_Union[_inference_pb2.ModelKind, str]] = ..., aliases: _Optional[_Iterable[str]] = ..., encoder: _Optional[_Union[Encoder, _Mapping]] = ..., call_format: _Optional[str] = ..., reasoning_format: _Optional[str] = ...) -> None: ...
 
 class Encoder(_message.Message):
-    __slots__ = ("dimensions", "normalizes", "prompts", "default_prompt_name", "lowercases")
+    __slots__ = ("dimensions", "normalizes", "prompts", "default_prompt_name")
     class PromptsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -178,13 +180,11 @@ class Encoder(_message.Message):
     NORMALIZES_FIELD_NUMBER: _ClassVar[int]
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
     DEFAULT_PROMPT_NAME_FIELD_NUMBER: _ClassVar[int]
-    LOWERCASES_FIELD_NUMBER: _ClassVar[int]
     dimensions: int
     normalizes: bool
     prompts: _containers.ScalarMap[str, str]
     default_prompt_name: str
-    lowercases: bool
-    def __init__(self, dimensions: _Optional[int] = ..., normalizes: bool = ..., prompts: _Optional[_Mapping[str, str]] = ..., default_prompt_name: _Optional[str] = ..., lowercases: bool = ...) -> None: ...
+    def __init__(self, dimensions: _Optional[int] = ..., normalizes: bool = ..., prompts: _Optional[_Mapping[str, str]] = ..., default_prompt_name: _Optional[str] = ...) -> None: ...
 
 class AnnounceRequest(_message.Message):
     __slots__ = ("worker_id", "host", "port", "model", "limits", "timed_steps", "replaces")

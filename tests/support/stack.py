@@ -183,7 +183,8 @@ class Stack:
         return name
 
     def records(self):
-        lines = (self.folder / "request_metrics.jsonl").read_text().splitlines(keepends=True)
+        path = self.folder / "request_metrics.jsonl"  # After a rotation, it comes with the next record.
+        lines = path.read_text().splitlines(keepends=True) if path.exists() else []
         return [json.loads(line) for line in lines if line.endswith("\n")]
 
     def record(self, request_id):
