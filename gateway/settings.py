@@ -11,6 +11,7 @@ class GatewaySettings(SchedulerClientSettings):
     allowed_origins: str | None = flag(None, "ORIGIN,... of web pages that may call the HTTP API, or * for all.")
     tls_internal: bool = flag(True, "With --tls-cert, use TLS towards the scheduler as well as towards clients.")
     scheduler_timeout: float = flag(300.0, "Seconds that a request waits for a scheduler and its model.", minimum=0)
+    model_timeout: float = flag(30.0, "Seconds that a model which has just vanished is waited for.", minimum=0)
     metrics_from: str | None = flag(None, "NAME=HOST:PORT,... of other services whose metrics /metrics includes.")
     max_buffered_tokens: int = flag(4096, "Tokens that a client may leave unread before it is cut off.", minimum=1)
     client_timeout: float = flag(60.0, "Seconds that an HTTP client may stall in sending or reading.", minimum=0.1)

@@ -7,7 +7,7 @@ from worker_svc.settings import WorkerSettings
 
 def apply_model_flags(model: Model, settings: WorkerSettings) -> None:
     model.aliases.extend(filter(None, map(str.strip, (settings.served_model_aliases or "").split(","))))
-    model.call_format = settings.tool_call_parser or ""
+    model.call_format, model.reasoning_format = settings.tool_call_parser or "", settings.reasoning_parser or ""
     if path := settings.chat_template:
         try:
             template = path.read_text("utf-8-sig")

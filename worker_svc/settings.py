@@ -7,6 +7,9 @@ from steeple.common.settings import SchedulerClientSettings, flag, port_flag, up
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 DEVICES = ("auto", "cpu", "cuda", "spyre", "spyre-eager")
 GPU_MEMORY_UTILIZATION = 0.9
+# vLLM's names for those that the gateway knows.
+CALL_FORMATS = ("hermes", "granite", "granite4", "llama3_json", "llama4_json", "mistral")
+REASONING_FORMATS = ("deepseek_r1", "qwen3", "granite", "mistral")
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,12 @@ class WorkerSettings(SchedulerClientSettings):
     served_model_aliases: str | None = flag(None, "NAME,... that the model answers to as well.")
     replace: bool = flag(False, "Take over the model's name if other weights are serving it.")
     chat_template: Path | None = flag(None, "A Jinja file to use in place of the model's chat template.")
-    tool_call_parser: str | None = flag(None, "How the model writes tool calls. [default: as its template shows]")
+    tool_call_parser: str | None = flag(
+        None, "How the model writes tool calls. [default: as its template shows]", choices=CALL_FORMATS
+    )
+    reasoning_parser: str | None = flag(
+        None, "How it marks its reasoning. [default: as its template shows]", choices=REASONING_FORMATS
+    )
     compile_cache: Path | None = flag(None, "On Spyre, a folder that keeps the compiled programs for later starts.")
     require_precompiled: bool = flag(
         False,

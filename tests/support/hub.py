@@ -6,12 +6,13 @@ from fnmatch import fnmatchcase
 import huggingface_hub
 
 
-def publish(folder, monkeypatch):
+def publish(folder, monkeypatch, only_revision=None):
     """Serves it under any name, and returns the folder that downloads arrive in."""
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     cache = folder.with_name(f"{folder.name}-cache")
 
     def download(model, revision, allow_patterns, local_files_only=False):
+        assert revision == only_revision
         for name in names:
             if not local_files_only and any(fnmatchcase(name, pattern) for pattern in allow_patterns):
                 (cache / name).parent.mkdir(parents=True, exist_ok=True)
