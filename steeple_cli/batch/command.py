@@ -81,6 +81,8 @@ def batch(source: IO[bytes], target: Path, **values: Any) -> None:
     from steeple_cli.batch.sending import send_all
 
     settings, jobs = build(BatchSettings, values), read_jobs(source.read())
+    if not jobs:
+        raise click.ClickException("IN has no requests")
     url = settings.url.rstrip("/").removesuffix("/v1")
     if not url.startswith(("http://", "https://")):
         raise click.BadParameter("it must start with http:// or https://", param_hint="--url")
@@ -94,7 +96,7 @@ def batch(source: IO[bytes], target: Path, **values: Any) -> None:
                 progress.finish()
     except OSError as error:
         raise click.ClickException(f"cannot write {target}: {error.strerror}") from None
-    if any(map(_may_pass_next_time, progress.failures)) or (jobs and not progress.answered):
+    if any(map(_may_pass_next_time, progress.failures)) or not progress.answered:
         sys.exit(1)
 
 

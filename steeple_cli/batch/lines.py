@@ -121,12 +121,14 @@ def resume(path: Path, jobs: list[Job]) -> list[Job]:
 
 
 def _outputs(file: Iterable[bytes], path: Path) -> Iterator[tuple[bytes, Output]]:
-    lines = _numbered(file)
+    lines, is_ours = _numbered(file), False
     for number, line in lines:
         try:
             yield line, msgspec.json.decode(line, type=Output)
+            is_ours = True
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             # A machine that loses power can leave zeros in place of the end.
-            starts_like_ours = b'{"id":'.startswith(line.rstrip(b"\0")[:6])
-            if isinstance(error, msgspec.ValidationError) or not starts_like_ours or next(lines, None):
+            is_ours = is_ours or b'{"id":'.startswith(line.rstrip(b"\0")[:6])
+            is_half_written = not isinstance(error, msgspec.ValidationError) and next(lines, None) is None
+            if not (is_ours and is_half_written):
                 raise click.ClickException(f"{path}:{number} is not a batch's output; name a new file") from None

@@ -13,6 +13,7 @@ from steeple_cli.batch.lines import Job, Output, Response
 
 # Together, long enough for a gateway to restart.
 RETRY_PAUSES = (0.5, 1, 2, 4, 8, 15)
+HEALTH_TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=30)
 
 
 async def send_all(
@@ -37,7 +38,7 @@ async def send_all(
     ) as session:
         workers = []
         try:
-            async with session.get(f"{url}/health", allow_redirects=False) as response:
+            async with session.get(f"{url}/health", allow_redirects=False, timeout=HEALTH_TIMEOUT) as response:
                 response.raise_for_status()
             workers = [asyncio.create_task(work()) for _ in range(concurrency)]
             await asyncio.gather(*workers)
@@ -55,7 +56,7 @@ async def _answer(session: aiohttp.ClientSession, url: str, job: Job) -> Output:
         try:
             output = await _post(session, url, job)
         except aiohttp.ClientError as error:
-            if isinstance(error, aiohttp.ClientConnectorError) and not pauses:
+            if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError) and not pauses:
                 raise  # Every other line would fail too.
             output = Output.failure(job, "connection_error", str(error))
         status = output.response and output.response.status_code

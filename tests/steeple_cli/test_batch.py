@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -105,6 +106,24 @@ def test_a_file_that_is_not_this_batchs_output_is_left_alone(run):
     before = Path("out").read_bytes()
     assert "answers another request" in run(numbered(2, max_tokens=4), status=1)
     assert Path("out").read_bytes() == before and {path.name for path in Path().iterdir()} == {"in", "out"}
+
+
+def test_an_empty_input_is_an_error(run):
+    assert "no requests" in run([b" "], status=1)
+
+
+def test_a_restart_of_the_gateway_fails_no_line(run, stack):
+    gateway = stack.start(step_seconds=0.01).gateway
+
+    def restart():
+        eventually(lambda: Path("out").exists() and Path("out").stat().st_size)
+        gateway.kill()
+        gateway.start()
+
+    with ThreadPoolExecutor(1) as pool:
+        restarted = pool.submit(restart)
+        run(numbered(8, max_tokens=20), f"--url={gateway.url}", "--concurrency=2")
+        assert restarted.done() and texts() == expected(8, max_tokens=20)
 
 
 def test_a_full_queue_fails_no_line_and_a_wrong_key_or_address_stops_the_run(run, stack):
