@@ -1,9 +1,11 @@
 """The application: the API key, the POST routes of `routes.py`, and the few GET routes."""
 
 import time
+from importlib import metadata
 
 import structlog
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic.json_schema import models_json_schema
@@ -27,11 +29,22 @@ def build_app(path: RequestPath, settings: GatewaySettings) -> FastAPI:
     started, api_key = int(time.time()), settings.api_key
 
     async def authorize(request: Request) -> None:
-        if api_key and not bearer_matches(request.headers.get("authorization"), api_key):
+        # Anthropic's clients send the second.
+        given = request.headers.get("authorization"), f"Bearer {request.headers.get('x-api-key', '')}"
+        if api_key and not any(bearer_matches(header, api_key) for header in given):
             raise AuthenticationError("the API key is missing or wrong")
 
     app = FastAPI(title="Steeple", version="1", redoc_url=None)
     api = APIRouter(dependencies=[Depends(authorize)])
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            # An address copied from a browser ends in a slash, which an origin never has.
+            allow_origins=[origin.strip().rstrip("/") for origin in settings.allowed_origins.split(",")],
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["X-Request-Id", "Request-Id", "Retry-After"],
+        )
 
     def add(route: Route) -> None:
         async def post(request: Request) -> Response:
@@ -73,6 +86,11 @@ def build_app(path: RequestPath, settings: GatewaySettings) -> FastAPI:
     async def health() -> Json:
         """The gateway is alive."""
         return {"status": "ok"}
+
+    @app.get("/version")
+    def version() -> Json:
+        """Steeple's release."""
+        return {"version": metadata.version("steeple")}
 
     @app.get("/ready", responses={503: {"description": "No worker can serve, or the gateway is stuck or draining."}})
     async def ready() -> Response:

@@ -1,10 +1,13 @@
 """What every request body has in common: how it is parsed, and how it is refused."""
 
 import json
-from typing import Annotated, Any, Self
+import re
+from collections.abc import Mapping
+from functools import cache
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import from_json
+from pydantic_core import ErrorDetails, from_json
 from starlette.responses import Response
 
 from gateway.http_front.errors import error_body, headers_of, status_of
@@ -14,22 +17,39 @@ MAX_ITEMS = 10_000
 # Each parses to a hundred bytes or more, and all streams stand still while a body is parsed.
 MAX_BRACKETS = 500_000
 _COUNTED = ("logit_bias", "messages", "tools")
+HINT = "A hint: it is accepted, and changes nothing."
+# OpenAI's codes for pydantic's kinds of error.
+_REASONS = {
+    "extra_forbidden": "unsupported_parameter",
+    "literal_error": "unsupported_value",
+    "union_tag_invalid": "unsupported_value",
+    "missing": "missing_required_parameter",
+}
+# ASCII only: in a stream, some clients would take a raw U+2028 for the end of the line.
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=list)
 
+T = TypeVar("T")
 Json = dict[str, Any]
-# Without this, a long list of wrong items makes an error for each.
+# Without fail_fast, a long list of wrong items makes an error for each.
 fail_fast = Field(fail_fast=True)
-Ids = Annotated[list[int], fail_fast]
-Texts = Annotated[list[str], fail_fast]
-Objects = Annotated[list[Json], fail_fast]
+Many = Annotated[list[T], fail_fast]
+Ids = Many[int]
+Texts = Many[str]
+Objects = Many[Json]
+# A field that nothing acts on. With a Literal, only the values that describe what Steeple does anyway are accepted.
+Hint = Annotated[T | None, Field(description=HINT)]
 
 
 def to_json(content: Json) -> bytes:
-    # ASCII only: in a stream, some clients would take a raw U+2028 for the end of the line.
-    return json.dumps(content, separators=(",", ":"), default=list).encode()
+    return _ENCODER.encode(content).encode()
 
 
 class Body(BaseModel):
+    """A field works, or is a Hint, or is not declared and is then refused by name."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    # This body's names for what the SDK, and so an error, calls something else.
+    RENAMED: ClassVar[Mapping[str, str]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -37,13 +57,12 @@ class Body(BaseModel):
         """Stops at the first fault of a huge object. A field that is not supported asks for nothing if it is null."""
         if not isinstance(data, dict):
             return data
-        known = {field.alias or name for name, field in cls.model_fields.items()}
-        for name, value in data.items():
-            if value is not None and name not in known:
-                raise InvalidRequestError(f"{name[:60]}: this field is not supported")
-            if name in _COUNTED and isinstance(value, dict | list) and len(value) > MAX_ITEMS:
+        known = _json_names(cls)
+        unknown = next((name for name, value in data.items() if value is not None and name not in known), None)
+        for name in _COUNTED:
+            if isinstance(value := data.get(name), dict | list) and len(value) > MAX_ITEMS:
                 raise InvalidRequestError(f"{name} has {len(value)} entries; the limit is {MAX_ITEMS}")
-        return {name: data[name] for name in known & data.keys()}
+        return {name: data[name] for name in (*known, unknown) if name in data}
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
@@ -56,20 +75,51 @@ class Body(BaseModel):
         try:
             return cls.model_validate(content)
         except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            # The rest of a location names the members of a union, such as list[int].
-            names = [str(part)[:60] for part in first["loc"] if "[" not in str(part) and part not in ("str", "int")]
-            raise InvalidRequestError(f"{'.'.join(names) or 'the body'}: {first['msg']}") from None
+            # Each member of a union complains. The one that got furthest, past its type, was the one meant.
+            places = [(_place(fault, content), fault) for fault in error.errors(include_input=False)]
+            place, fault = max(places, key=lambda entry: (len(entry[0]), not entry[1]["type"].endswith("_type")))
+            message = "this field is not supported" if fault["type"] == "extra_forbidden" else fault["msg"]
+            refusal = InvalidRequestError(f"{'.'.join(place) or 'the body'}: {message}", param=".".join(place))
+            refusal.reason = _REASONS.get(fault["type"], refusal.reason)
+            raise refusal from None
+
+    def asked(self) -> dict[str, Any]:
+        """All fields but the hints. Whatever acts on one takes it out.
+
+        Making the request then refuses any name that is left and is no option, so no field can be dropped unnoticed.
+        """
+        fields = type(self).model_fields
+        return {name: value for name, value in self if fields[name].description != HINT}
 
     @classmethod
     def error_json(cls, error: SteepleError) -> Json:
         """OpenAI's shape. A dialect that has its own overrides this."""
         status = status_of(error)
         kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
-        return error_body(
-            str(error), kind, None if error.reason in ("invalid_value", "internal_error") else error.reason
-        )
+        # Most messages begin with the name of their field.
+        word = re.split(r"\W", str(error), maxsplit=1)[0]
+        param = error.param or (word if word in cls.model_fields or word in cls.RENAMED else None)
+        if param in cls.RENAMED and error.reason != "unsupported_parameter":  # That one has the caller's own word.
+            param = cls.RENAMED[param]
+        return error_body(str(error), kind, error.reason, param)
 
     @classmethod
     def error_response(cls, error: SteepleError) -> Response:
         return Response(to_json(cls.error_json(error)), status_of(error), headers_of(error), "application/json")
+
+
+@cache
+def _json_names(kind: type[Body]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in kind.model_fields.items())
+
+
+def _place(fault: ErrorDetails, content: Any) -> list[str]:
+    """The way to a fault in the body. Pydantic's own also names the members of unions, such as list[int]."""
+    steps = []
+    for step in fault["loc"]:
+        if (isinstance(content, dict) and step in content) or (isinstance(content, list) and isinstance(step, int)):
+            content = content[step]
+            steps.append(step)
+    if fault["type"] == "missing":
+        steps.append(fault["loc"][-1])
+    return [str(step)[:60] for step in steps]

@@ -5,6 +5,8 @@ from typing import Any
 
 from steeple import errors
 
+MAX_MESSAGE_LENGTH = 1000
+
 
 class BodyTooLargeError(errors.InvalidRequestError):
     reason = "request_too_large"
@@ -32,5 +34,7 @@ def headers_of(error: errors.SteepleError) -> dict[str, str]:
     return {"WWW-Authenticate": "Bearer"} if isinstance(error, errors.AuthenticationError) else {}
 
 
-def error_body(message: str, kind: str = "invalid_request_error", code: str | None = None) -> dict[str, Any]:
-    return {"error": {"message": message[:1000], "type": kind, "param": None, "code": code}}
+def error_body(
+    message: str, kind: str = "invalid_request_error", code: str | None = None, param: str | None = None
+) -> dict[str, Any]:
+    return {"error": {"message": message[:MAX_MESSAGE_LENGTH], "type": kind, "param": param, "code": code}}

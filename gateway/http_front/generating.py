@@ -1,15 +1,14 @@
-"""What a dialect supplies, a body and a reply, and the generation between them, which lasts while its client stays."""
+"""From a dialect's body to its reply: a generation, which lasts only while its client stays."""
 
 from abc import ABC, abstractmethod
 from functools import partial
-from typing import Self
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from gateway.generation import Generation
-from gateway.http_front.body import Body
 from gateway.http_front.exchange import Exchange, check_model, disconnection
+from gateway.http_front.generating_body import GeneratingBody
 from gateway.order import Order
 from gateway.request_path import RequestPath
 from gateway.threads import Threads
@@ -19,24 +18,14 @@ from steeple.errors import SteepleError
 from steeple.v1 import inference_pb2 as pb
 
 BYTES_PER_WRITE = 16 << 10
-
-
-class GeneratingBody(Body):
-    model: str | None = None
-    stream: bool | None = None
-    request_id: str | None = None
-
-    def requests(self) -> list[pb.GenerateRequest]:
-        """One for each prompt. The first has the options of them all."""
-        raise NotImplementedError
-
-    def for_reply(self) -> Self:
-        """A copy with only what shapes the reply, which is small enough to keep while the model runs."""
-        return self.model_construct(model=self.model, stream=self.stream)
+# Of a reply that is held until it is complete.
+MAX_WHOLE_BYTES = 128 << 20
 
 
 class Reply(ABC):
     """Writes GenerateResponses in a dialect, whole or as server-sent events."""
+
+    ID_HEADERS: tuple[str, ...] = ("x-request-id",)
 
     def __init__(
         self, body: GeneratingBody, requests: list[pb.GenerateRequest], generation: Generation, vocabulary: Vocabulary
@@ -68,11 +57,11 @@ class Reply(ABC):
 async def generate(kind: type[Reply], exchange: Exchange[GeneratingBody]) -> Response:
     def convert(body: GeneratingBody) -> tuple[GeneratingBody, list[pb.GenerateRequest]]:
         requests = body.requests()
-        requests[0].model, requests[0].request_id = body.model or "", exchange.request_id or ""
+        requests[0].request_id = exchange.request_id or ""
         return body.for_reply(), requests
 
     body, requests = await exchange.read(convert)
-    await check_model(exchange.path, body.model)
+    await check_model(exchange.path, requests[0].model)
     return GenerationResponse(kind, exchange.path, body, requests, exchange.traceparent, exchange.arrived)
 
 
@@ -104,7 +93,9 @@ class GenerationResponse(Response):
                     await self._stream(reply, generation, send)
                     return
                 content = await reply.whole(path.reply_threads)
-                response = Response(content, 200, {"X-Request-Id": generation.request_id}, "application/json")
+                response = Response(
+                    content, 200, dict.fromkeys(reply.ID_HEADERS, generation.request_id), "application/json"
+                )
         except SteepleError as error:
             if self._streaming:
                 await send({"type": "http.response.body", "body": reply.error_events(error)})
@@ -122,7 +113,7 @@ class GenerationResponse(Response):
                     (b"content-type", b"text/event-stream; charset=utf-8"),
                     (b"cache-control", b"no-cache"),
                     (b"x-accel-buffering", b"no"),
-                    (b"x-request-id", generation.request_id.encode()),
+                    *((name.encode(), generation.request_id.encode()) for name in reply.ID_HEADERS),
                 ]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
             if size := reply.echo_size(response):

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from starlette.responses import Response
 
+from gateway.anthropic_api.body import CountTokensBody, MessagesBody, count_tokens
+from gateway.anthropic_api.reply import MessagesReply
 from gateway.http_front.body import Body
 from gateway.http_front.exchange import Exchange
 from gateway.http_front.generating import generate
@@ -13,6 +15,8 @@ from gateway.openai_api.bodies import ChatBody, CompletionBody, DetokenizeBody, 
 from gateway.openai_api.chat_reply import ChatReply
 from gateway.openai_api.completion_reply import CompletionReply
 from gateway.openai_api.tokenizing import detokenize, tokenize
+from gateway.responses_api.body import ResponsesBody
+from gateway.responses_api.reply import ResponsesReply
 
 
 class Route(NamedTuple):
@@ -25,6 +29,9 @@ class Route(NamedTuple):
 ROUTES = [
     Route("/v1/completions", CompletionBody, partial(generate, CompletionReply), "Continues text or token ids"),
     Route("/v1/chat/completions", ChatBody, partial(generate, ChatReply), "Answers a conversation"),
+    Route("/v1/responses", ResponsesBody, partial(generate, ResponsesReply), "Answers as OpenAI's Responses API"),
+    Route("/v1/messages", MessagesBody, partial(generate, MessagesReply), "Answers as Anthropic's Messages API"),
+    Route("/v1/messages/count_tokens", CountTokensBody, count_tokens, "Counts the tokens of such a request"),
     Route("/tokenize", TokenizeBody, tokenize, "Turns a text or a conversation into token ids"),
     Route("/detokenize", DetokenizeBody, detokenize, "Turns token ids into text"),
 ]

@@ -1,15 +1,15 @@
-"""The request bodies, and how each becomes GenerateRequests. Ranges are the validator's business."""
+"""The request bodies, and how each becomes GenerateRequests."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_type_hints
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, create_model
+from pydantic import Field
 
 from gateway.http_front.body import MAX_ITEMS as MAX_ITEMS
-from gateway.http_front.body import Body, Ids, Objects, Texts, fail_fast
-from gateway.http_front.generating import GeneratingBody
+from gateway.http_front.body import Body, Hint, Ids, Json, Many, Objects, Texts
+from gateway.http_front.generating_body import GeneratingBody, TemplateFields, conversation_request
 from steeple.connection import MAX_REQUEST_BYTES
 from steeple.errors import InvalidRequestError
-from steeple.options import Options, blaming, chat_request, prompt_request, tokenize_request
+from steeple.options import prompt_request, tokenize_request
 from steeple.v1 import inference_pb2 as pb
 
 MAX_PROMPTS = 2048
@@ -19,14 +19,14 @@ COMPLETION_MAX_TOKENS = 16
 class StreamOptions(Body):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
-    include_obfuscation: Literal[False] | None = None
+    include_obfuscation: Hint[bool] = None
 
 
 class JsonSchemaFormat(Body):
-    name: str | None = None
-    description: str | None = None
-    strict: bool | None = None
-    content: dict[str, Any] = Field(alias="schema")
+    content: Json = Field(alias="schema")
+    name: Hint[str] = None
+    description: Hint[str] = None
+    strict: Hint[bool] = None
 
 
 class ResponseFormat(Body):
@@ -44,43 +44,37 @@ class StructuredOutputs(Body):
 
 
 class Hints(Body):
-    """Fields that ask for nothing."""
+    """Those of all OpenAI's routes."""
 
-    user: str | None = None
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
-    metadata: dict[str, Any] | None = None
-    # Accepted only with the value that describes what Steeple does.
-    store: Literal[False] | None = None
-    service_tier: Literal["auto", "default"] | None = None
-    skip_special_tokens: Literal[True] | None = None
+    user: Hint[str] = None
+    safety_identifier: Hint[str] = None
+    metadata: Hint[Json] = None
+    store: Hint[bool] = None
+    service_tier: Hint[str] = None
+    prompt_cache_key: Hint[str] = None
+    prompt_cache_retention: Hint[str] = None
+    prompt_cache_options: Hint[Json] = None
 
 
 class ReplyFields(Body):
-    """Fields that the routes and the replies act on."""
+    """Fields that the replies act on."""
 
-    model: str | None = None
-    stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
+    include_stop_str_in_output: bool | None = None
 
 
-_NOT_FOR_THE_REQUEST = {*Hints.model_fields, *ReplyFields.model_fields}
-
-if TYPE_CHECKING:
-    OptionFields = Body
-else:
-    # A field for each of the SDK's options, but for those that OpenAI's API asks for in other words.
-    _REWORDED = ("logprobs", "prompt_logprobs", "json_schema", "json_object", "regex", "choice")
-    _FIELDS = {name: (hint, None) for name, hint in get_type_hints(Options).items() if name not in _REWORDED}
-    OptionFields = create_model("OptionFields", __base__=Body, **_FIELDS)
-
-
-class GenerationBody(Hints, ReplyFields, GeneratingBody, OptionFields):
-    # Options, with the types that JSON has for them.
+class GenerationBody(Hints, ReplyFields, GeneratingBody):
+    max_tokens: int | None = None
+    n: int | None = None
     stop: str | Texts | None = None
-    stop_token_ids: Ids | None = None
-    logit_bias: dict[str, float] | None = None
+    # vLLM's, of which programs often spell out the defaults.
+    skip_special_tokens: Hint[Literal[True]] = None
+    spaces_between_special_tokens: Hint[bool] = None
+    use_beam_search: Hint[Literal[False]] = None
+    length_penalty: Hint[float] = None  # It ranks beams.
+    return_tokens_as_token_ids: Hint[Literal[False]] = None
+    bad_words: Hint[Annotated[Texts, Field(max_length=0)]] = None
     # Other words for options.
     max_completion_tokens: int | None = None
     response_format: ResponseFormat | None = None
@@ -90,21 +84,15 @@ class GenerationBody(Hints, ReplyFields, GeneratingBody, OptionFields):
     guided_choice: Texts | None = None
 
     def for_reply(self) -> Self:
-        kept = (*ReplyFields.model_fields, "echo", "logprobs")
+        kept = (*ReplyFields.model_fields, "stream", "echo", "logprobs", "include_reasoning")
         return self.model_construct(**{name: value for name, value in self if name in kept})
 
-    def _options(self) -> dict[str, Any]:
-        """All fields but the hints and the reply's. Whatever acts on one takes it out.
-
-        Making the request then refuses any name that is left and is no option, so no field can be dropped unnoticed.
-        """
-        options = {name: value for name, value in self if name not in _NOT_FOR_THE_REQUEST}
+    def asked(self) -> dict[str, Any]:
+        options = {name: value for name, value in super().asked().items() if name not in ReplyFields.model_fields}
         if (limit := options.pop("max_completion_tokens")) is not None:
             if options["max_tokens"] not in (None, limit):
                 raise InvalidRequestError("max_tokens and max_completion_tokens disagree")
             options["max_tokens"] = limit
-        with blaming("logit_bias"):
-            options["logit_bias"] = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
         formats: list[tuple[str, Any]] = [
             ("json_schema", options.pop("guided_json")),
             ("regex", options.pop("guided_regex")),
@@ -123,15 +111,14 @@ class GenerationBody(Hints, ReplyFields, GeneratingBody, OptionFields):
 
 
 class CompletionBody(GenerationBody):
-    prompt: str | Ids | Texts | Annotated[list[Ids], fail_fast]
+    prompt: str | Ids | Texts | Many[Ids]
     echo: bool | None = None
     logprobs: int | None = None
     best_of: int | None = None
-    suffix: Literal[""] | None = None
+    suffix: Hint[Literal[""]] = None
 
     def requests(self) -> list[pb.GenerateRequest]:
-        options = self._options()
-        del options["suffix"]  # It can only be empty.
+        options = self.asked()
         if options.pop("best_of") not in (None, options["n"] or 1):
             raise InvalidRequestError("best_of is not supported unless it equals n")
         given = options.pop("prompt")
@@ -149,45 +136,54 @@ class CompletionBody(GenerationBody):
         return [first, *(prompt_request(prompt, {}) for prompt in prompts[1:])]
 
 
-class ChatBody(GenerationBody):
+class ChatBody(TemplateFields, GenerationBody):
+    RENAMED = {"prompt": "messages", "json_schema": "response_format"}  # noqa: RUF012
+
     messages: Objects
     logprobs: bool | None = None
     top_logprobs: int | None = None
     tools: Objects | None = None
-    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] | None = None
+    tool_choice: Literal["auto", "none", "required"] | Json | None = None
     parallel_tool_calls: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    add_generation_prompt: bool | None = None
-    modalities: Annotated[list[Literal["text"]], fail_fast] | None = None
+    reasoning_effort: str | None = None
+    include_reasoning: bool | None = None
+    verbosity: Hint[str] = None
+    prediction: Hint[Json] = None
+    modalities: Hint[Many[Literal["text"]]] = None
+    echo: Hint[Literal[False]] = None
 
     def requests(self) -> list[pb.GenerateRequest]:
-        options = self._options()
-        del options["modalities"]  # It can only be text.
+        options = self.asked()
+        del options["include_reasoning"]  # The reply acts on it.
         num_top = options.pop("top_logprobs") or 0
         if num_top and not self.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true")
         options["logprobs"] = num_top if self.logprobs else None
-        return [chat_request(options.pop("messages"), options)]
+        messages, think = options.pop("messages"), wants_reasoning(options.pop("reasoning_effort"))
+        return [conversation_request(messages, options, think)]
 
 
-class TokenizeBody(Body):
+def wants_reasoning(effort: str | None) -> bool | None:
+    """Open models have a switch for it, and no levels."""
+    return None if effort is None else effort != "none"
+
+
+class TokenizeBody(TemplateFields):
     model: str | None = None
     prompt: str | None = None
     add_special_tokens: bool | None = None
     messages: Objects | None = None
     tools: Objects | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    add_generation_prompt: bool | None = None
 
     def request(self) -> pb.TokenizeRequest:
-        own = ("model", "prompt", "messages", "add_special_tokens")
-        options = {name: value for name, value in self if name not in own and value is not None}
-        if self.messages is not None and self.prompt is None:
-            chat = chat_request(self.messages, options).chat
-            return pb.TokenizeRequest(chat=chat, add_special_tokens=bool(self.add_special_tokens))
-        if self.prompt is None or self.messages is not None or options:
+        options = self.asked()
+        model, prompt, messages, special = map(options.pop, ("model", "prompt", "messages", "add_special_tokens"))
+        if messages is not None and prompt is None:
+            chat = conversation_request(messages, options).chat
+            return pb.TokenizeRequest(chat=chat, add_special_tokens=special, model=model)
+        if prompt is None or messages is not None or any(value is not None for value in options.values()):
             raise InvalidRequestError("give either prompt, or messages with their tools and template options")
-        return tokenize_request(self.prompt, self.add_special_tokens is not False)
+        return tokenize_request(prompt, special, model)
 
 
 class DetokenizeBody(Body):

@@ -4,12 +4,14 @@ from collections import Counter
 from functools import cached_property
 
 from gateway.http_front.body import Json
+from gateway.openai_api.bodies import ChatBody
 from gateway.openai_api.replies import Reply, token_text
 from steeple.v1 import inference_pb2 as pb
 
 
 class ChatReply(Reply):
     ID_PREFIX, WHOLE_OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    _body: ChatBody
 
     @cached_property
     def _num_calls(self) -> Counter[int]:
@@ -20,6 +22,9 @@ class ChatReply(Reply):
         # The role comes with the first token, so that no client mistakes an earlier chunk for it.
         message: Json = {"role": "assistant"} if first else {}
         message["content"] = response.text or (None if response.tool_calls else "")
+        if response.reasoning and self._body.include_reasoning is not False:
+            # Clients know it by one name or the other.
+            message["reasoning"] = message["reasoning_content"] = response.reasoning
         for call in response.tool_calls:
             entry: Json = {
                 "id": call.id,

@@ -8,6 +8,8 @@ import pydantic_core
 from gateway.generation import Generation
 from gateway.http_front import generating
 from gateway.http_front.body import Json, to_json
+from gateway.http_front.generating import MAX_WHOLE_BYTES
+from gateway.http_front.generating_body import GeneratingBody
 from gateway.openai_api.bodies import CompletionBody, GenerationBody
 from gateway.order import Order
 from gateway.threads import Threads
@@ -24,7 +26,7 @@ FINISH_REASONS = {
 _DONE = b"data: [DONE]\n\n"
 # An unstreamed reply is held until it is complete. Its values are its logprobs and its echoed tokens.
 MAX_WHOLE_VALUES = 1 << 20
-MAX_WHOLE_BYTES, MAX_ECHOED_BYTES = 128 << 20, 16 << 20
+MAX_ECHOED_BYTES = 16 << 20
 _TOO_MANY_VALUES = (
     f"an unstreamed reply may have {MAX_WHOLE_VALUES} logprobs and echoed tokens, counting every choice and "
     "alternative: stream it, or lower n, max_tokens or the number of logprobs"
@@ -49,11 +51,11 @@ class Reply(generating.Reply):
             "model": vocabulary.model.name,
         }
         self._prompt_tokens = sum(choice.order.prompt_len for choice in generation.choices) // self._per_prompt
-        self._completion_tokens = self._cached_tokens = 0
+        self._completion_tokens = self._cached_tokens = self._reasoning_tokens = 0
         self._begun: set[int] = set()
 
     @staticmethod
-    def check_whole_size(body: generating.GeneratingBody, params: pb.SamplingParams, orders: list[Order]) -> None:
+    def check_whole_size(body: GeneratingBody, params: pb.SamplingParams, orders: list[Order]) -> None:
         """Without max_tokens, most answers end long before the context does, so those are counted as they come."""
         num_values = 0
         if isinstance(body, CompletionBody) and body.echo:
@@ -74,28 +76,29 @@ class Reply(generating.Reply):
             )
         # By choice. Serialized messages that are joined parse as one, whose lists are joined but whose text is not.
         messages = [bytearray() for _ in self._generation.choices]
-        texts = [bytearray() for _ in messages]
+        texts, thoughts = [bytearray() for _ in messages], [bytearray() for _ in messages]
         num_values = num_bytes = 0
         async for response in self._generation:
-            text = response.text.encode()
-            response.text = response.request_id = ""
+            text, thought = response.text.encode(), response.reasoning.encode()
+            response.text = response.reasoning = response.request_id = ""
             data = response.SerializeToString()
             messages[response.index] += data
             texts[response.index] += text
+            thoughts[response.index] += thought
             num_values += sum(1 + len(entry.top) for entry in response.logprobs)
-            num_bytes += len(data) + len(text)
+            num_bytes += len(data) + len(text) + len(thought)
             if num_values > MAX_WHOLE_VALUES:
                 raise InvalidRequestError(_TOO_MANY_VALUES)
             if num_bytes > MAX_WHOLE_BYTES:
                 raise InvalidRequestError(f"an unstreamed reply may have {MAX_WHOLE_BYTES} bytes: stream it")
         size = num_bytes + sum(self._echoed_tokens(index) for index in range(len(messages)))
-        return await threads.run(size, self._encode, messages, texts)
+        return await threads.run(size, self._encode, messages, texts, thoughts)
 
-    def _encode(self, messages: list[bytearray], texts: list[bytearray]) -> bytes:
+    def _encode(self, messages: list[bytearray], texts: list[bytearray], thoughts: list[bytearray]) -> bytes:
         choices = []
-        for index, (message, text) in enumerate(zip(messages, texts, strict=True)):
+        for index, message in enumerate(messages):
             response = pb.GenerateResponse.FromString(bytes(message))
-            response.text = text.decode()
+            response.text, response.reasoning = texts[index].decode(), thoughts[index].decode()
             if index == 0:
                 timings = fields_of(response.timings)
             # Unlike json, this writes a generator's items one by one, and other threads can run between two.
@@ -139,13 +142,18 @@ class Reply(generating.Reply):
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
         }
 
     def _choice(self, response: pb.GenerateResponse) -> Json:
         index = response.index
         self._completion_tokens += len(response.token_ids)
-        if index % self._per_prompt == 0:  # A prompt counts once.
-            self._cached_tokens += response.usage.cached_tokens
+        if response.finish_reason:
+            self._reasoning_tokens += response.usage.reasoning_tokens
+            if index % self._per_prompt == 0:  # A prompt counts once.
+                self._cached_tokens += response.usage.cached_tokens
+            if self._body.include_stop_str_in_output:
+                response.text += response.stop_string
         content = self._content(response, first=index not in self._begun)
         self._begun.add(index)
         choice = {"index": index, **content, "finish_reason": FINISH_REASONS.get(response.finish_reason)}

@@ -1,0 +1,1 @@
+"""The dialect of OpenAI's /v1/responses, without stored state."""
