@@ -99,8 +99,8 @@ class Body(BaseModel):
         # Most messages begin with the name of their field.
         word = re.split(r"\W", str(error), maxsplit=1)[0]
         param = error.param or (word if word in cls.model_fields or word in cls.RENAMED else None)
-        if param in cls.RENAMED and error.reason != "unsupported_parameter":  # That one has the caller's own word.
-            param = cls.RENAMED[param]
+        if param and error.reason != "unsupported_parameter":  # That one has the caller's own word.
+            param = cls.RENAMED.get(param, param)
         return error_body(str(error), kind, error.reason, param)
 
     @classmethod
@@ -115,7 +115,8 @@ def _json_names(kind: type[Body]) -> frozenset[str]:
 
 def _place(fault: ErrorDetails, content: Any) -> list[str]:
     """The way to a fault in the body. Pydantic's own also names the members of unions, such as list[int]."""
-    steps = []
+    steps: list[Any] = []
+    step: Any
     for step in fault["loc"]:
         if (isinstance(content, dict) and step in content) or (isinstance(content, list) and isinstance(step, int)):
             content = content[step]
