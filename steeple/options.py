@@ -236,6 +236,8 @@ def _function_name(tool: Mapping[str, Any]) -> Any:
 
 
 def _message(message: Mapping[str, Any]) -> pb.ChatMessage:
+    if name := next(filter(message.get, ("function_call", "audio")), None):
+        raise ValueError(f"a message's {name} is not supported")
     content = message.get("content")
     if isinstance(content, list):
         if any(part["type"] not in ("text", "refusal") for part in content):
