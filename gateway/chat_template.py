@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from datetime import datetime
 from time import thread_time
 from typing import Any, NoReturn
@@ -10,7 +11,11 @@ from typing import Any, NoReturn
 from jinja2 import Template, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from gateway.conversation import ROLES as ROLES
+from gateway.conversation import messages_of, tools_note, tools_of
+from gateway.formats import CALL_FORMATS, REASONING_FORMATS, TAGGED, CallFormat, find_format
 from gateway.json_text import json_object, most_values
+from gateway.reasoning import Reasoning, expected_reasoning
 from gateway.threads import stop_if_caller_left
 from steeple.errors import InvalidRequestError, SteepleError
 from steeple.v1 import inference_pb2 as pb
@@ -19,17 +24,28 @@ from steeple.v1.scheduler_pb2 import Model
 MAX_CHAT_VALUES = 200_000
 MAX_RENDERED_CHARACTERS = 8 << 20
 RENDER_SECONDS = 1.0
-ROLES = ("system", "developer", "user", "assistant", "tool")
 # Templates take these from the tokenizer, and some ask whether they are defined.
 _SPECIAL_TOKENS = {f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
 # The variable through which every loop of a template asks whether it may go on.
 _CHECK = "_check_rendering"
 # These tags only mark the assistant's text for training.
 _GENERATION_TAG = re.compile(r"({%[-+]?\s*)(end)?generation(\s*[-+]?%})")
+# Shows where a message that is to be continued ends. The space shows whether the template trims it.
+_CONTINUE_HERE = "CONTINUE_FROM_HERE "
+
+
+@dataclass(frozen=True)
+class Rendering:
+    """A prompt, and what it leads the model to write."""
+
+    text: str
+    call_format: CallFormat
+    reasoning: Reasoning | None
 
 
 class ChatTemplate:
     def __init__(self, model: Model) -> None:
+        self._model = model
         self._sources = dict(model.chat_templates)
         self._variables = dict(model.special_tokens)
         self._compiled: dict[str, Template] = {}
@@ -42,17 +58,41 @@ class ChatTemplate:
         self._jinja.concat = _bounded_concat  # type: ignore[method-assign]
 
     def render(self, chat: pb.Chat) -> str:
+        return self.prepare(chat).text
+
+    def prepare(self, chat: pb.Chat, note: str = "") -> Rendering:
+        """`note` tells the model something beyond what the chat says."""
         if not chat.messages:
-            raise InvalidRequestError("messages must not be empty")
+            raise InvalidRequestError("messages must not be empty", param="messages")
         _check_size(chat)
-        tools = [_tool(tool) for tool in chat.tools] if chat.tool_choice != pb.TOOL_CHOICE_NONE else []
-        source = self._sources.get("tool_use" if tools and "tool_use" in self._sources else "default")
+        shows_tools = chat.tools and chat.tool_choice != pb.TOOL_CHOICE_NONE
+        source = self._sources.get("tool_use" if shows_tools and "tool_use" in self._sources else "default")
         if source is None:
-            raise InvalidRequestError("the model has no chat template; send a text prompt instead")
-        if tools and "<tool_call>" not in source:
-            raise InvalidRequestError("tools are not supported: the model's chat template has no <tool_call> form")
-        messages = [_message(message, knows_developer="developer" in source) for message in chat.messages]
-        generate = chat.add_generation_prompt or not chat.HasField("add_generation_prompt")
+            raise InvalidRequestError("the model has no chat template; send a text prompt instead", param="messages")
+        form = find_format(CALL_FORMATS, source, self._model.call_format)
+        knows_tools, form = form is not None and "tools" in source, form or TAGGED
+        messages, tools = messages_of(chat, source, form, knows_tools), tools_of(chat, source)
+        if tools and not knows_tools:
+            note, tools = f"{tools_note(tools, form)}\n\n{note}".rstrip(), []
+        if note:  # In a message that is there already, since some templates take no system message.
+            messages[0]["content"] += f"\n\n{note}"
+
+        extra = _extra_variables(chat, source)
+        continues = extra.pop("continue_final_message", False) or chat.continue_final_message
+        if continues and chat.add_generation_prompt:
+            raise InvalidRequestError(
+                "continue_final_message and add_generation_prompt exclude each other", param="continue_final_message"
+            )
+        generate = chat.add_generation_prompt if chat.HasField("add_generation_prompt") else not continues
+        begun = messages[-1]["content"] if continues else ""
+        messages[-1]["content"] += _CONTINUE_HERE if continues else ""
+        own = {"messages": messages, "tools": tools or None, "add_generation_prompt": generate}
+        text = self._run(source, own, extra)
+        text = _up_to_continuation(text) if continues else text
+        marks = find_format(REASONING_FORMATS, source, "")
+        return Rendering(text, form, expected_reasoning(marks, text, begun))
+
+    def _run(self, source: str, own: dict[str, Any], extra: dict[str, Any]) -> str:
         deadline = thread_time() + RENDER_SECONDS
 
         def check() -> None:
@@ -62,16 +102,11 @@ class ChatTemplate:
                     f"the chat template takes over {RENDER_SECONDS:g} s on these messages and chat_template_kwargs"
                 )
 
-        own = {
-            "messages": messages,
-            "tools": tools or None,
-            "add_generation_prompt": generate,
-            _CHECK: check,
-            **self._variables,
-        }
-        extra = json_object(chat.template_kwargs_json, "chat_template_kwargs")
+        own = own | {_CHECK: check} | self._variables
         if reserved := extra.keys() & {*own, *_SPECIAL_TOKENS, *self._jinja.globals}:
-            raise InvalidRequestError(f"chat_template_kwargs must not set {min(reserved)}")
+            raise InvalidRequestError(
+                f"chat_template_kwargs must not set {min(reserved)}", param="chat_template_kwargs"
+            )
         try:
             if source not in self._compiled:
                 self._compiled[source] = self._compile(source)
@@ -79,7 +114,7 @@ class ChatTemplate:
         except SteepleError:
             raise
         except Exception as error:  # A template is a program, and can fail in any way on what it is given.
-            raise InvalidRequestError(f"the chat template refused the messages: {error}") from None
+            raise InvalidRequestError(f"the chat template refused the messages: {error}", param="messages") from None
 
     def _compile(self, source: str) -> Template:
         plain = _GENERATION_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", source)
@@ -93,14 +128,37 @@ class ChatTemplate:
 
 def _check_size(chat: pb.Chat) -> None:
     """Before any of it becomes Python objects."""
-    total = len(chat.messages) + len(chat.tools) + most_values(chat.template_kwargs_json)
+    total = len(chat.messages) + len(chat.tools) + most_values(chat.template_kwargs_json + chat.documents_json)
     if total <= MAX_CHAT_VALUES:
         total += sum(most_values(tool.parameters_json) for tool in chat.tools)
         total += sum(most_values(call.arguments) for message in chat.messages for call in message.tool_calls)
     if total > MAX_CHAT_VALUES:
         raise InvalidRequestError(
-            f"messages, tools and chat_template_kwargs come to {total} JSON values; the limit is {MAX_CHAT_VALUES}"
+            f"messages, tools, documents and chat_template_kwargs come to {total} JSON values; "
+            f"the limit is {MAX_CHAT_VALUES}"
         )
+
+
+def _extra_variables(chat: pb.Chat, source: str) -> dict[str, Any]:
+    extra = json_object(chat.template_kwargs_json, "chat_template_kwargs")
+    if documents := json_object(f'{{"list": {chat.documents_json or "null"}}}', "documents")["list"]:
+        if not isinstance(documents, list) or not all(isinstance(document, dict) for document in documents):
+            raise InvalidRequestError("documents must be a list of objects", param="documents")
+        if "documents" not in source:
+            raise InvalidRequestError("documents are not shown by this model's chat template", param="documents")
+        if extra.setdefault("documents", documents) is not documents:
+            raise InvalidRequestError("documents are in chat_template_kwargs too", param="documents")
+    return extra
+
+
+def _up_to_continuation(text: str) -> str:
+    before, found, after = text.rpartition(_CONTINUE_HERE.strip())
+    if not found:
+        raise InvalidRequestError(
+            "continue_final_message is set, but the chat template leaves that message's text out",
+            param="continue_final_message",
+        )
+    return before if after.startswith(" ") else before.rstrip()
 
 
 def _bounded_concat(pieces: Iterable[str]) -> str:
@@ -116,25 +174,3 @@ def _bounded_concat(pieces: Iterable[str]) -> str:
 
 def _refuse(message: str) -> NoReturn:
     raise ValueError(message)
-
-
-def _message(message: pb.ChatMessage, knows_developer: bool) -> dict[str, Any]:
-    if message.role not in ROLES:
-        raise InvalidRequestError(f"messages: a role must be one of {', '.join(ROLES)}, not {message.role[:40]!r}")
-    role = "system" if message.role == "developer" and not knows_developer else message.role
-    calls = [
-        {
-            "id": call.id,
-            "type": "function",
-            "function": {"name": call.name, "arguments": json_object(call.arguments, "a tool call's arguments")},
-        }
-        for call in message.tool_calls
-    ]
-    optional = {"name": message.name, "tool_calls": calls, "tool_call_id": message.tool_call_id}
-    return {"role": role, "content": message.content} | {key: value for key, value in optional.items() if value}
-
-
-def _tool(tool: pb.Tool) -> dict[str, Any]:
-    parameters = json_object(tool.parameters_json, "a tool's parameters")
-    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
-    return {"type": "function", "function": {key: value for key, value in function.items() if value}}

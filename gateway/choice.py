@@ -2,11 +2,13 @@
 
 import codecs
 from array import array
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from time import monotonic
 
 from gateway.order import Order
-from gateway.stop_strings import StopStrings, mark, without_marks
+from gateway.reasoning import ReasoningParser
+from gateway.stop_strings import StopStrings, mark, spell_marks, without_marks
 from gateway.tool_calls import ToolCallParser, allows_parallel_calls
 from gateway.vocabulary import Vocabulary
 from steeple.v1 import inference_pb2 as pb
@@ -26,8 +28,13 @@ class Choice:
         self._output = array("i")
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._stops = StopStrings(order.stop_strings)
-        tools = order.tool_names
-        self._calls = ToolCallParser(tools, allows_parallel_calls(request.chat)) if tools else None
+        self._min_tokens = order.sampling.min_tokens
+        self._reasoning = ReasoningParser(order.reasoning) if order.reasoning else None
+        self._num_reasoning_tokens = 0
+        self._calls = None
+        if order.tool_names:
+            self._calls = ToolCallParser(order.tool_names, allows_parallel_calls(request.chat), order.call_format)
+        self._earlier: Sequence[pb.GenerateResponse] = ()
         self._history: Resumption | None = None
 
     @property
@@ -78,15 +85,20 @@ class Choice:
             attempt=seen.count,
         )
 
-    def apply(self, update: Update, response: pb.GenerateResponse) -> None:
-        """Adds the update's news to `response`, and sets `ending` if the scheduler needs one."""
-        if self.ending is None:
+    def apply(self, update: Update, response: pb.GenerateResponse) -> Sequence[pb.GenerateResponse]:
+        """Adds the update's news to `response`, and sets `ending` if the scheduler needs one.
+
+        Text that follows a call cannot share a response with it. So this returns any responses that must go first.
+        """
+        self._earlier = ()
+        if self.ending is None and self.order.prompt_only:
+            self.ending = Ending(key=update.key, reason=pb.FINISH_REASON_LENGTH)
+        elif self.ending is None:
             stopped = update.HasField("token_id") and self._add_token(update, response)
             if stopped or update.finish_reason:
                 stopped = stopped or self._add_text(self._utf8.decode(b"", final=True), response)
-                self._emit(self._stops.flush(), response)
-                response.text += self._calls.flush() if self._calls else ""
                 reason = pb.FINISH_REASON_STOP if stopped else update.finish_reason
+                self._flush(reason, response)
                 self.ending = Ending(key=update.key, reason=reason, num_tokens=self.num_generated)
         if update.HasField("timings"):
             assert self.ending is not None
@@ -96,6 +108,9 @@ class Choice:
             response.usage.prompt_tokens = self.order.prompt_len
             response.usage.completion_tokens = self.num_generated
             response.usage.cached_tokens = update.timings.num_cached_tokens
+            response.usage.reasoning_tokens = self._num_reasoning_tokens
+            response.stop_string = spell_marks(self._stops.found, self._vocabulary.piece)
+        return self._earlier
 
     def _add_token(self, update: Update, response: pb.GenerateResponse) -> bool:
         """Whether the text has reached its end."""
@@ -109,22 +124,48 @@ class Choice:
         if update.HasField("detail") and update.detail.HasField("logprobs"):
             vocabulary.add_pieces(update.detail.logprobs)
             response.logprobs.append(update.detail.logprobs)
-        piece = vocabulary.piece(token_id)
-        # The tags of a call may be special tokens, and its parser needs them as text.
-        hidden = token_id in vocabulary.special_ids and not (self._calls and piece.endswith(b"tool_call>"))
+        hidden = token_id in vocabulary.special_ids and token_id not in self.order.shown_ids
         if hidden or token_id in self.order.stop_ids:
             return token_id in self.order.marked_ids and self._add_text(mark(token_id), response)
-        return self._add_text(self._utf8.decode(piece), response)
+        return self._add_text(self._utf8.decode(vocabulary.piece(token_id)), response)
 
     def _add_text(self, text: str, response: pb.GenerateResponse) -> bool:
-        text, rest = self._stops.feed(text, armed=self.num_generated >= self.order.sampling.min_tokens)
+        text, rest = self._stops.feed(text, armed=len(self._output) >= self._min_tokens)
         self._emit(text, response)
         return rest is not None or bool(self._calls and self._calls.is_done)
 
-    def _emit(self, text: str, response: pb.GenerateResponse) -> None:
+    def _flush(self, reason: int, response: pb.GenerateResponse) -> None:
+        self._emit(self._stops.flush(), response, final=True)
+        # The client has had the pieces of a call that max_tokens cuts off.
+        if self._calls and not (self._calls.in_arguments and reason == pb.FINISH_REASON_LENGTH):
+            self._add_after_calls(self._calls.flush(), response)
+
+    def _emit(self, text: str, response: pb.GenerateResponse, final: bool = False) -> None:
         if self.order.marked_ids:
             text = without_marks(text)
-        if self._calls:
-            text, calls = self._calls.feed(text)
-            response.tool_calls.extend(calls)
+        if self._reasoning:
+            reasoning, text = self._reasoning.feed(text, final)
+            response.reasoning += reasoning
+            if self._reasoning.was_inside:
+                self._num_reasoning_tokens = self.num_generated
+            if self._reasoning.is_done:
+                self._reasoning = None
+        if not self._calls:
+            response.text += text
+            return
+        for part in self._calls.read(text):
+            if isinstance(part, str):
+                self._add_after_calls(part, response)
+            elif isinstance(part, pb.ToolCallDelta):
+                response.tool_call_deltas.append(part)
+            else:
+                response.tool_calls.append(part)
+
+    def _add_after_calls(self, text: str, response: pb.GenerateResponse) -> None:
+        if text and response.tool_call_deltas:
+            moved = {name: getattr(response, name) for name in ("reasoning", "text", "tool_call_deltas", "tool_calls")}
+            earlier = pb.GenerateResponse(request_id=response.request_id, index=response.index, **moved)
+            self._earlier = (*self._earlier, earlier)
+            for name in moved:
+                response.ClearField(name)  # type: ignore[arg-type]
         response.text += text

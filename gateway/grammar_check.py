@@ -3,10 +3,12 @@
 import asyncio
 import json
 import os
+import re
 import resource
 import signal
 import sys
 from collections import OrderedDict
+from functools import partial
 from hashlib import sha256
 
 from llguidance import LLMatcher, LLTokenizer
@@ -23,6 +25,12 @@ STACK_BYTES = 2 << 20
 REMEMBERED = 1024
 
 
+def unenforceable(name: str, problem: str) -> InvalidRequestError:
+    """A problem that begins with "the tool" is that tool's, whichever option called for the grammar."""
+    name = "tools" if problem.startswith("the tool") else name
+    return InvalidRequestError(f"{name} cannot be enforced as a grammar: {problem[:400]}", param=name)
+
+
 class GrammarChecker:
     """Its helper process starts on first use, and ends with `close` or with the gateway."""
 
@@ -32,12 +40,15 @@ class GrammarChecker:
         self._turns = Turns("grammars")
         self._problems: OrderedDict[bytes, str] = OrderedDict()
 
-    async def check(self, grammar: str, name: str) -> None:
-        key = sha256(grammar.encode()).digest()
-        if (problem := self._problems.get(key)) is None:
-            problem = await self._turns.run(len(grammar), lambda: self._ask(key, grammar))
-        if problem:
-            raise InvalidRequestError(f"{name} cannot be enforced as a grammar: {problem}")
+    async def check(self, grammar: str, name: str, spare: str = "") -> str:
+        """Returns the grammar, or the spare one if only that works."""
+        for text in filter(None, (grammar, spare)):
+            key = sha256(text.encode()).digest()
+            if (problem := self._problems.get(key)) is None:
+                problem = await self._turns.run(len(text), partial(self._ask, key, text))
+            if not problem:
+                return text
+        raise unenforceable(name, str(problem))
 
     def close(self) -> None:
         if self._helper and self._helper.stdin:
@@ -88,7 +99,13 @@ def _problem(tokenizer: LLTokenizer, grammar: str) -> str:
     if allowed and not matcher.is_stopped() and matcher.consume_token(allowed[0]):
         matcher.compute_bitmask()
     problem = matcher.get_error() or "".join(matcher.get_grammar_warnings())
-    return problem.partition("\n")[0][:300]  # llguidance goes on to quote the whole grammar.
+    # llguidance goes on to quote the grammar, or its own state.
+    problem = " ".join(re.split(r"\n *\d+ \||\n<state>", problem)[0].split())
+    if place := re.match(r"at (\d+)\(\d+\): ", problem):
+        # The line that holds a tool's schema ends in a comment that names the tool.
+        tool = re.search(r"// (the tool \S+: )$", grammar.split("\n")[int(place[1]) - 1])
+        problem = (tool[1] if tool else "") + problem[place.end() :]
+    return problem[:400]
 
 
 if __name__ == "__main__":

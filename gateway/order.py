@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
+from gateway.formats import TAGGED, CallFormat
+from gateway.reasoning import Reasoning
 from steeple.v1.inference_pb2 import TokenIds
 from steeple.v1.worker_pb2 import Sampling
 
 
 @dataclass(frozen=True, slots=True)
 class Order:
-    """Whatever is large here is one object that the choices of a call share, so it is never changed."""
+    """Whatever is large here is one object that the choices of a call share, so no choice may change it."""
 
     sampling: Sampling
     stop_ids: frozenset[int]
@@ -21,6 +23,14 @@ class Order:
     # Which of its prompt's n choices this is, and the seed that follows from that and the call's.
     rank: int
     seed: int
+    call_format: CallFormat = TAGGED
+    reasoning: Reasoning | None = None
+    # The special tokens that those two formats use, which their parsers need as text.
+    shown_ids: frozenset[int] = frozenset()
+    # What takes the place of the grammar if the schema of a tool that is not strict spoils it.
+    spare_grammar: str = ""
+    # Only the prompt's logprobs are wanted. They come with a first token, which is then dropped.
+    prompt_only: bool = False
 
     @property
     def prompt_len(self) -> int:

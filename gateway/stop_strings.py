@@ -1,13 +1,21 @@
 """Finds stop strings in text that arrives in pieces."""
 
+import re
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 
 def mark(token_id: int) -> str:
     """Stands for a special token while stop strings are looked for. It is two surrogates, which no real text has."""
     high, low = divmod(token_id, 1024)
     return chr(0xD800 + high) + chr(0xDC00 + low)
+
+
+def spell_marks(text: str, piece_of: Callable[[int], bytes]) -> str:
+    def spell(found: re.Match[str]) -> str:
+        return piece_of((ord(found[1]) - 0xD800) * 1024 + ord(found[2]) - 0xDC00).decode()
+
+    return re.sub("([\ud800-\udbff])([\udc00-\udfff])", spell, text)
 
 
 def without_marks(text: str) -> str:
@@ -33,6 +41,8 @@ class StopStrings:
     """Holds back any tail that might be the start of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
+        # The last one that was complete.
+        self.found = ""
         self._stops = sorted(stops)
         self._held = ""
 
@@ -45,7 +55,7 @@ class StopStrings:
         # The one that ends first wins, so that the result does not depend on how the text was split.
         if armed and (found := [(at + len(stop), at) for at, stop in places if at >= 0]):
             end, start = min(found)
-            self._held = ""
+            self._held, self.found = "", text[start:end]
             return text[:start], text[end:]
         # Each character is passed over once in all, however long the stop strings are.
         cut = next(at for at in range(len(text) + 1) if self._begins_a_stop(text[at:]))

@@ -6,18 +6,22 @@ import secrets
 import struct
 import uuid
 from collections.abc import Sequence
+from functools import partial
 from math import inf
 from typing import Any
 
+from gateway.chat_template import Rendering
+from gateway.conversation import answer_note
+from gateway.formats import TAGGED
 from gateway.grammar import build_grammar
 from gateway.order import Order
 from gateway.stop_strings import with_marks
 from gateway.threads import stop_if_caller_left
-from gateway.tool_calls import offered_tools
-from gateway.vocabulary import Vocabulary
+from gateway.tool_calls import must_call, offered_tools
+from gateway.vocabulary import TooManyTokensError, Vocabulary
 from steeple import options
 from steeple.connection import MAX_REQUEST_BYTES
-from steeple.errors import InvalidRequestError
+from steeple.errors import InvalidRequestError, context_overflow
 from steeple.v1 import inference_pb2 as pb
 from steeple.v1.worker_pb2 import Sampling
 
@@ -29,6 +33,7 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOKEN_LIST = 4096
 MAX_SALT_LENGTH = 1024
+MAX_TOKENS_TO_TRUNCATE = 1 << 20
 # Below this, dividing by the temperature overflows, and the result would be greedy anyway.
 MIN_TEMPERATURE = 1e-6
 REQUEST_ID = re.compile(r"[!-~]{1,128}")
@@ -49,7 +54,9 @@ _PASSED_ON = [name for name in pb.SamplingParams.DESCRIPTOR.fields_by_name if na
 
 def request_id_of(given: str) -> str:
     if given and not REQUEST_ID.fullmatch(given):
-        raise InvalidRequestError("request_id must be 1 to 128 printable ASCII characters without spaces")
+        raise InvalidRequestError(
+            "request_id must be 1 to 128 printable ASCII characters without spaces", param="request_id"
+        )
     return given or uuid.uuid4().hex
 
 
@@ -63,26 +70,48 @@ def validate(
     if request.ByteSize() > MAX_REQUEST_BYTES:
         raise InvalidRequestError(f"the request has {request.ByteSize()} bytes; the limit is {MAX_REQUEST_BYTES}")
     if len(request.cache_salt) > MAX_SALT_LENGTH:
-        raise InvalidRequestError(f"cache_salt is longer than {MAX_SALT_LENGTH} characters")
+        raise InvalidRequestError(f"cache_salt is longer than {MAX_SALT_LENGTH} characters", param="cache_salt")
     params, sources = request.params, [request, *more_prompts]
     n = _in_range(params, "n")
     if len(sources) * n > MAX_CHOICES_PER_CALL:
-        raise InvalidRequestError(f"prompts x n is {len(sources) * n}; a call may have {MAX_CHOICES_PER_CALL} choices")
+        raise InvalidRequestError(
+            f"prompts x n is {len(sources) * n}; a call may have {MAX_CHOICES_PER_CALL} choices", param="n"
+        )
     sampling = _sampling(request, vocabulary)
-    stop_ids = frozenset(sampling.stop_token_ids)
-    tool_names = frozenset(tool.name for tool in offered_tools(request.chat))
-    stops, marked_ids = with_marks(params.stop, vocabulary.special_tokens)
+    tools, forced = offered_tools(request.chat), must_call(request.chat)
+    rendering = Rendering(request.text, TAGGED, None)
+    if request.HasField("chat"):
+        rendering = vocabulary.render(request.chat, answer_note(params) if tools and not forced else "")
+    form, reasoning = rendering.call_format, rendering.reasoning
+    grammar = partial(build_grammar, request, vocabulary, form, reasoning)
+    sampling.grammar = grammar()
+    tags = (form.tags if tools else []) + (reasoning.form.tags if reasoning else [])
+    prompt_only = params.HasField("max_tokens") and params.max_tokens == 0 and params.HasField("prompt_logprobs")
+    stops, marked_ids = with_marks(() if prompt_only else params.stop, vocabulary.special_tokens)
+    order = partial(
+        Order,
+        sampling=sampling,
+        stop_ids=frozenset(sampling.stop_token_ids),
+        stop_strings=stops,
+        marked_ids=marked_ids,
+        tool_names=frozenset(() if prompt_only else (tool.name for tool in tools)),
+        call_format=form,
+        reasoning=reasoning,
+        shown_ids=frozenset(vocabulary.special_tokens[tag] for tag in tags if tag in vocabulary.special_tokens),
+        spare_grammar=grammar(only_strict=True) if forced and not all(tool.strict for tool in tools) else "",
+        prompt_only=prompt_only,
+    )
     seeds = [_choice_seed(sampling.seed, rank) for rank in range(n)]
 
     orders, num_tokens = [], 0
     for source in sources:
         stop_if_caller_left()
-        prompt = pb.TokenIds(ids=_prompt(source, vocabulary, max_model_len))
-        max_tokens = _max_tokens(params, len(prompt.ids), max_model_len)
+        text = rendering.text if source is request else _text_of(source, vocabulary)
+        prompt = pb.TokenIds(ids=_prompt(source, text, request, vocabulary, max_model_len))
+        max_tokens = 1 if prompt_only else _max_tokens(params, len(prompt.ids), max_model_len)
         num_tokens += len(prompt.ids) * n
         _check_prompt_total(num_tokens, sampling)
-        for rank, seed in enumerate(seeds):
-            orders.append(Order(sampling, stop_ids, stops, marked_ids, tool_names, prompt, max_tokens, rank, seed))
+        orders += [order(prompt=prompt, max_tokens=max_tokens, rank=rank, seed=seed) for rank, seed in enumerate(seeds)]
     return orders
 
 
@@ -100,7 +129,6 @@ def _sampling(request: pb.GenerateRequest, vocabulary: Vocabulary) -> Sampling:
         # An unseeded request gets its seed here, so that it too continues alike on any worker.
         seed=params.seed % 2**64 if params.HasField("seed") else secrets.randbits(64),
         stop_token_ids=sorted(stop_ids),
-        grammar=build_grammar(request, vocabulary),
     )
 
 
@@ -111,12 +139,13 @@ def _choice_seed(call_seed: int, rank: int) -> int:
 def _check_prompt_total(num_tokens: int, sampling: Sampling) -> None:
     """`num_tokens` counts a prompt once for each of its choices, as the queue and the reply do."""
     if num_tokens > MAX_TOKENS_PER_CALL:
-        raise InvalidRequestError(f"prompts x n may come to {MAX_TOKENS_PER_CALL} tokens at most")
+        raise InvalidRequestError(f"prompts x n may come to {MAX_TOKENS_PER_CALL} tokens at most", param="prompt")
     num_logprobs = num_tokens * (1 + sampling.prompt_logprobs)
     if sampling.HasField("prompt_logprobs") and num_logprobs > MAX_PROMPT_LOGPROBS_PER_CALL:
         raise InvalidRequestError(
             f"prompt_logprobs (echo) may come to {MAX_PROMPT_LOGPROBS_PER_CALL} values in one call, "
-            "counting every choice and alternative"
+            "counting every choice and alternative",
+            param="prompt_logprobs",
         )
 
 
@@ -126,47 +155,76 @@ def _in_range(params: pb.SamplingParams, name: str) -> Any:
         return default
     if not lowest <= (value := getattr(params, name)) <= highest:
         limits = f"at least {lowest}" if highest == inf else f"from {lowest} to {highest}"
-        raise InvalidRequestError(f"{name} must be {limits}, not {value}")
+        raise InvalidRequestError(f"{name} must be {limits}, not {value}", param=name)
     return value
 
 
 def _check_lists(params: pb.SamplingParams, vocabulary: Vocabulary) -> None:
     for name, token_ids in (("stop_token_ids", params.stop_token_ids), ("logit_bias", params.logit_bias)):
         if len(token_ids) > MAX_TOKEN_LIST:
-            raise InvalidRequestError(f"{name} has {len(token_ids)} entries; the limit is {MAX_TOKEN_LIST}")
+            raise InvalidRequestError(f"{name} has {len(token_ids)} entries; the limit is {MAX_TOKEN_LIST}", param=name)
         vocabulary.check_ids(list(token_ids), name)
     if not all(-100 <= bias <= 100 for bias in params.logit_bias.values()):
-        raise InvalidRequestError("logit_bias values must be from -100 to 100")
+        raise InvalidRequestError("logit_bias values must be from -100 to 100", param="logit_bias")
     if params.stop:
         vocabulary.require_tokenizer("stop")
     if len(params.stop) > MAX_STOP_STRINGS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in params.stop):
-        raise InvalidRequestError(f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters")
-
-
-def _prompt(request: pb.GenerateRequest, vocabulary: Vocabulary, max_model_len: int) -> Sequence[int]:
-    prompt: Sequence[int] = request.token_ids.ids
-    if request.HasField("chat"):
-        prompt = vocabulary.encode_chat(request.chat, max_model_len)
-    elif request.HasField("text"):
-        prompt = vocabulary.encode(request.text, max_tokens=max_model_len)
-    if not prompt:
-        raise InvalidRequestError("the prompt has no tokens")
-    if len(prompt) >= max_model_len:
         raise InvalidRequestError(
-            f"the prompt has {len(prompt)} tokens, which leaves no room for output in the context of {max_model_len}"
+            f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters", param="stop"
         )
+
+
+def _text_of(source: pb.GenerateRequest, vocabulary: Vocabulary) -> str:
+    return vocabulary.render(source.chat).text if source.HasField("chat") else source.text
+
+
+def _prompt(
+    source: pb.GenerateRequest, text: str, request: pb.GenerateRequest, vocabulary: Vocabulary, max_model_len: int
+) -> Sequence[int]:
+    """`text` is the source's, unless that has token ids. The options are the request's."""
+    keep = _tokens_to_keep(request, max_model_len)
+    prompt: Sequence[int] = source.token_ids.ids
+    if source.HasField("text") or source.HasField("chat"):
+        special = request.add_special_tokens if request.HasField("add_special_tokens") else source.HasField("text")
+        try:
+            prompt = vocabulary.encode(text, special, max(max_model_len, MAX_TOKENS_TO_TRUNCATE if keep else 0))
+        except TooManyTokensError as error:
+            raise context_overflow(max_model_len, str(error)) from None
+    if keep:
+        prompt = prompt[-keep:]
+    if not prompt:
+        raise InvalidRequestError("the prompt has no tokens", param="prompt")
+    if len(prompt) >= max_model_len:
+        raise context_overflow(max_model_len, f"the prompt has {len(prompt)} tokens, which leaves no room for output")
     vocabulary.check_ids(prompt, "the prompt")
     return prompt
+
+
+def _tokens_to_keep(request: pb.GenerateRequest, max_model_len: int) -> int | None:
+    if not request.HasField("truncate_prompt_tokens"):
+        return None
+    if (keep := request.truncate_prompt_tokens) == -1:
+        return max(1, max_model_len - max(1, request.params.max_tokens))
+    if keep < 1:
+        raise InvalidRequestError(
+            f"truncate_prompt_tokens must be -1 or at least 1, not {keep}", param="truncate_prompt_tokens"
+        )
+    return keep
 
 
 def _max_tokens(params: pb.SamplingParams, prompt_len: int, max_model_len: int) -> int:
     max_tokens = params.max_tokens if params.HasField("max_tokens") else max_model_len - prompt_len
     if max_tokens < 1:
-        raise InvalidRequestError(f"max_tokens must be at least 1, not {max_tokens}")
-    if prompt_len + max_tokens > max_model_len:
         raise InvalidRequestError(
-            f"the prompt's {prompt_len} tokens plus max_tokens of {max_tokens} exceed the context of {max_model_len}"
+            f"max_tokens must be at least 1, or 0 with prompt_logprobs (echo), not {max_tokens}", param="max_tokens"
+        )
+    if prompt_len + max_tokens > max_model_len:
+        raise context_overflow(
+            max_model_len,
+            f"the prompt's {prompt_len} tokens plus max_tokens of {max_tokens} exceed the context of {max_model_len}",
         )
     if params.min_tokens > max_tokens:
-        raise InvalidRequestError(f"min_tokens of {params.min_tokens} exceeds max_tokens of {max_tokens}")
+        raise InvalidRequestError(
+            f"min_tokens of {params.min_tokens} exceeds max_tokens of {max_tokens}", param="min_tokens"
+        )
     return max_tokens

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 from tokenizers.pre_tokenizers import ByteLevel
 
-from gateway.chat_template import ChatTemplate
+from gateway.chat_template import ChatTemplate, Rendering
 from gateway.grammar_check import GrammarChecker
 from gateway.threads import stop_if_caller_left
 from steeple.errors import InvalidRequestError
@@ -25,6 +25,10 @@ MAX_TEXT_BYTES = 8 << 20
 SLICE_CHARACTERS = 1 << 16
 # Far more than a cut through a word can add.
 TOKENS_PER_CUT = 64
+
+
+class TooManyTokensError(InvalidRequestError):
+    """A text is surely over the limit that its caller gave."""
 
 
 class Vocabulary:
@@ -57,7 +61,7 @@ class Vocabulary:
     def encode(self, text: str, add_special_tokens: bool = True, max_tokens: int | None = None) -> list[int]:
         tokenizer = self.require_tokenizer("a text prompt")
         if max_tokens and len(text) > max_tokens * MAX_CHARACTERS_PER_TOKEN:
-            raise InvalidRequestError(
+            raise TooManyTokensError(
                 f"the prompt's {len(text)} characters cannot fit the context of {max_tokens} tokens"
             )
         if (size := len(text.encode())) > MAX_TEXT_BYTES:
@@ -69,8 +73,11 @@ class Vocabulary:
 
     def encode_chat(self, chat: Chat, max_tokens: int | None = None, add_special_tokens: bool = False) -> list[int]:
         """The template writes any special tokens itself."""
+        return self.encode(self.render(chat).text, add_special_tokens, max_tokens)
+
+    def render(self, chat: Chat, note: str = "") -> Rendering:
         self.require_tokenizer("a chat")
-        return self.encode(self._template.render(chat), add_special_tokens, max_tokens)
+        return self._template.prepare(chat, note)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         tokenizer, token_ids = self.require_tokenizer("detokenizing"), list(token_ids)
@@ -85,7 +92,8 @@ class Vocabulary:
     def check_ids(self, token_ids: Sequence[int], name: str) -> None:
         for extreme in (min(token_ids, default=0), max(token_ids, default=0)):
             if not 0 <= extreme < self.size:
-                raise InvalidRequestError(f"{name} has the token id {extreme}; ids run from 0 to {self.size - 1}")
+                message = f"{name} has the token id {extreme}; ids run from 0 to {self.size - 1}"
+                raise InvalidRequestError(message, param=name.removeprefix("the "))
 
     def piece(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text, which may be part of a character."""
@@ -120,4 +128,4 @@ def _check_token_count(tokenizer: Tokenizer, text: str, limit: int) -> None:
         stop_if_caller_left()
         count += len(tokenizer.encode_batch_fast([text[start : start + SLICE_CHARACTERS]])[0]) - TOKENS_PER_CUT
         if count > limit:
-            raise InvalidRequestError(f"the prompt has more tokens than the limit of {limit}")
+            raise TooManyTokensError(f"the prompt has more tokens than the limit of {limit}")

@@ -1,0 +1,121 @@
+"""The ways in which models write calls and reasoning. Both the parsers and the grammars follow these tables."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+# A part of a format that a tokenizer may have as one token.
+TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """A call is a mark, a head, the arguments, a tail and an end mark.
+
+    Where there are several spellings, the first is the proper one, and the others are what the models also write.
+    """
+
+    # For --tool-call-parser.
+    names: tuple[str, ...]
+    # What gives it away in a chat template.
+    sign: str
+    # An empty one means that a reply may begin with a call that has no mark.
+    marks: tuple[str, ...]
+    # NAME stands for the tool's name, and ID for an id that the model makes up.
+    heads: tuple[str, ...] = ('{"name": "NAME", "arguments": ',)
+    tail: str = "}"
+    end_mark: str = ""
+    between_calls: str = ""
+    # One mark goes before all the calls, which form a JSON list.
+    listed: bool = False
+    # Its template takes only one call in a turn.
+    single: bool = False
+    # Its template takes only ids of this length.
+    id_length: int | None = None
+
+    def write(self, calls: Iterable[tuple[str, Any]]) -> str:
+        """These names and arguments, as the model would."""
+        written = [
+            self.heads[0].replace("NAME", name) + json.dumps(arguments, ensure_ascii=False) + self.tail
+            for name, arguments in calls
+        ]
+        if self.listed:
+            written = [f"[{', '.join(written)}]"]
+        return self.between_calls.join(self.marks[0] + call + self.end_mark for call in written)
+
+    @property
+    def tags(self) -> list[str]:
+        return TAG.findall(" ".join((*self.marks, *self.heads, self.end_mark)))
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    """A reply may begin with reasoning between two marks. Some models put marks around the answer too."""
+
+    # For --reasoning-parser.
+    names: tuple[str, ...]
+    # What gives it away in a chat template.
+    sign: str
+    opening: str
+    closing: str
+    answer_opening: str = ""
+    answer_closing: str = ""
+    # The characters that pad the marks.
+    blanks: str = "\n"
+    # The model reasons only if its prompt tells it to use the marks.
+    on_request: bool = False
+
+    @property
+    def tags(self) -> list[str]:
+        return TAG.findall(self.opening + self.closing + self.answer_opening + self.answer_closing)
+
+
+# Granite 4, Qwen, SmolLM3 and Hermes. A model whose template knows no tools is taught this one.
+TAGGED = CallFormat(
+    ("hermes", "granite4"),
+    sign="<tool_call>",
+    marks=("<tool_call>",),
+    heads=('\n{"name": "NAME", "arguments": ',),
+    tail="}\n",
+    end_mark="</tool_call>",
+    between_calls="\n",
+)
+# In both tables, the first row whose sign is in the template counts.
+CALL_FORMATS = (
+    CallFormat(("granite",), sign="<|tool_call|>", marks=("<|tool_call|>", "<tool_call>", ""), listed=True),
+    TAGGED,
+    CallFormat(
+        ("mistral",),
+        sign="[ARGS]",
+        marks=("[TOOL_CALLS]",),
+        heads=("NAME[ARGS]", "NAME[CALL_ID]ID[ARGS]"),
+        tail="",
+        id_length=9,
+    ),
+    CallFormat(("mistral",), sign="[TOOL_CALLS]", marks=("[TOOL_CALLS]",), listed=True, id_length=9),
+    CallFormat(
+        ("llama3_json", "llama4_json"),
+        sign="Environment: ipython",
+        marks=("", "<|python_tag|>"),
+        heads=('{"name": "NAME", "parameters": ', '{"type": "function", "name": "NAME", "parameters": '),
+        single=True,
+    ),
+)
+_THOUGHTS = "Here is my thought process:"
+REASONING_FORMATS = (
+    # Granite 3.2, then 3.3.
+    ReasoningFormat(("granite",), _THOUGHTS, _THOUGHTS, "Here is my response:", blanks=" \n", on_request=True),
+    ReasoningFormat(("granite",), "<response>", "<think>", "</think>", "<response>", "</response>", on_request=True),
+    ReasoningFormat(("mistral",), "[THINK]", "[THINK]", "[/THINK]"),
+    ReasoningFormat(("deepseek_r1", "qwen3"), "think>", "<think>", "</think>"),
+)
+
+Format = TypeVar("Format", CallFormat, ReasoningFormat)
+
+
+def find_format(table: Sequence[Format], template: str, name: str) -> Format | None:
+    """A name overrules the template, which then only chooses among the rows of that name."""
+    named = [row for row in table if name in row.names]
+    return next((row for row in named or table if row.sign in template), named[-1] if named else None)

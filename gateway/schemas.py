@@ -1,0 +1,137 @@
+"""Rewrites a JSON Schema, as pydantic and zod write them, into one that llguidance enforces and that allows no more."""
+
+import re
+from typing import Any
+
+# JSON Schema calls every format an annotation. These are enforced all the same.
+FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+UNENFORCEABLE = {
+    *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems", "not", "if", "then", "else"),
+    *("propertyNames", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
+}
+_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+
+# In a regular expression: an escape or a class, and then anything that matches one given character.
+_SET = r"\\.|\[(?:\\.|[^]\\])*\]"
+_ONE = rf"{_SET}|[\w /:@,'\"-]"
+_LOOKAROUND = re.compile(r"\(\?<?[=!]")
+# What a negative lookahead at the start forbids, and a pattern for all else. A class may stand inside [^...].
+_OPPOSITES = {
+    rf"({_ONE})": "^(?:[^@]|$)",
+    rf"\.\*({_ONE})(?:\.\*)?": "^[^@]*$",
+    rf"\.\*({_ONE})\1(?:\.\*)?": "^(?:@?[^@])*@?$",
+    rf"\^?({_ONE})\*\$": "[^@]",
+    rf"\^?({_ONE})\+\$": "^$|[^@]",
+}
+
+
+class Rewriter:
+    """Changes `root` in place. What cannot be enforced is dropped, and named in `problems`."""
+
+    def __init__(self, root: dict[str, Any]) -> None:
+        self.problems: list[str] = []
+        self._root = root
+        self._rewrite(root, "#")
+
+    def _rewrite(self, schema: Any, place: str) -> None:
+        if isinstance(schema, list):
+            for index, item in enumerate(schema):
+                self._rewrite(item, f"{place}/{index}")
+        if not isinstance(schema, dict):
+            return
+        if schema.get("not") == {}:  # How zod says never.
+            schema.clear()
+            schema["allOf"] = [False]
+        if schema.get("format") not in FORMATS:
+            schema.pop("format", None)
+        if schema.get("uniqueItems") is False or schema.get("maxItems") in (0, 1):
+            schema.pop("uniqueItems", None)
+        self._list_keys(schema)
+        for keyword in sorted(UNENFORCEABLE & schema.keys()):
+            self.problems.append(f"{keyword} at {place}")
+            del schema[keyword]
+        for keyword, inner in schema.items():
+            if keyword in _SCHEMAS:
+                self._rewrite(inner, f"{place}/{keyword}")
+            elif keyword in _MAPS_OF_SCHEMAS and isinstance(inner, dict):
+                for name, item in inner.items():
+                    self._rewrite(item, f"{place}/{keyword}/{name}")
+        if isinstance(schema.get("oneOf"), list) and "anyOf" not in schema:
+            self._loosen_union(schema, place)
+        if isinstance(pattern := schema.get("pattern"), str) and _LOOKAROUND.search(pattern):
+            del schema["pattern"]
+            if (patterns := _without_lookaheads(pattern)) and "allOf" not in schema:
+                schema["allOf"] = [{"pattern": part} for part in patterns]
+            else:
+                self.problems.append(f"the lookaround in the pattern at {place}")
+
+    def _list_keys(self, schema: dict[str, Any]) -> None:
+        """For a mapping whose keys are any strings, or those of an enum."""
+        if "propertyNames" not in schema:
+            return
+        keys = self._resolve(schema["propertyNames"])
+        limits = keys.keys() - {"type", "format", "title", "description"}
+        if (
+            limits == {"enum"}
+            and isinstance(keys["enum"], list)
+            and not {"properties", "patternProperties"} & {*schema}
+        ):
+            # As one pattern, since a property for each key would repeat the values' schema.
+            pattern = "|".join(re.escape(str(key)) for key in keys["enum"])
+            schema["patternProperties"] = {f"^(?:{pattern})$": schema.get("additionalProperties", True)}
+            schema["additionalProperties"] = False
+        elif limits:
+            return
+        del schema["propertyNames"]
+
+    def _loosen_union(self, schema: dict[str, Any], place: str) -> None:
+        """llguidance takes oneOf only where it sees that the options exclude each other, and never through a $ref."""
+        options = schema["oneOf"]
+        if isinstance(tag := self._resolve(schema.get("discriminator")).get("propertyName"), str):
+            # A tag with a default is not listed as required, but no option can be told without it.
+            for option in map(self._resolve, options):
+                if isinstance(required := option.get("required", []), list) and tag not in required:
+                    option["required"] = [*required, tag]
+        elif any(isinstance(option, dict) and "$ref" in option for option in options):
+            self.problems.append(f"oneOf without a discriminator at {place}")
+        else:
+            return
+        schema["anyOf"] = schema.pop("oneOf")
+
+    def _resolve(self, schema: Any) -> dict[str, Any]:
+        """Follows a $ref. Whatever is malformed is left for llguidance to refuse."""
+        if isinstance(schema, dict) and isinstance(path := schema.get("$ref"), str):
+            schema = self._root
+            for key in path.split("/")[1:]:
+                schema = schema.get(key) if isinstance(schema, dict) else None
+        return schema if isinstance(schema, dict) else {}
+
+
+def _without_lookaheads(pattern: str) -> list[str] | None:
+    """Patterns that together ask as much, if its lookaheads all stand at the start and are of the common kinds."""
+    if not pattern.startswith("^"):
+        return None
+    patterns, at = [], 1
+    while pattern.startswith(("(?=", "(?!"), at) and (end := _group_end(pattern, at)):
+        inner = pattern[at + 3 : end - 1]
+        patterns.append(f"^(?:{inner})" if pattern[at + 2] == "=" else _opposite(inner) or pattern)
+        at = end
+    patterns.append("^" + pattern[at:])
+    return None if any(map(_LOOKAROUND.search, patterns)) else patterns
+
+
+def _group_end(pattern: str, start: int) -> int | None:
+    depth = 0
+    for part in re.compile(rf"{_SET}|[()]").finditer(pattern, start):
+        depth += (part[0] == "(") - (part[0] == ")")
+        if not depth:
+            return part.end()
+    return None
+
+
+def _opposite(forbidden: str) -> str | None:
+    for kind, opposite in _OPPOSITES.items():
+        if match := re.fullmatch(kind, forbidden):
+            return opposite.replace("@", match[1])
+    return None

@@ -1,0 +1,86 @@
+"""Tiny models with short chat templates, each with the traits of one family's that matter to a gateway."""
+
+from functools import cache
+
+from gateway.vocabulary import Vocabulary
+from tests.support.tokenizers import byte_level, tiny_model
+
+_TOOLS = "{% if tools %}{{ tools | tojson(indent=2) }}{% endif %}"
+_DOCUMENTS = "{% for d in documents or [] %}[{{ d.doc_id }}] {{ d.text }}{% endfor %}"
+_TEXTS = "{% for m in messages %}{{ m.role }}: {{ m.content | trim }}<end>{% endfor %}"
+_OPEN = "{% if add_generation_prompt %}assistant: {% endif %}"
+_NINE = "{% if id | length != 9 %}{{ raise_exception('an id has 9 characters') }}{% endif %}"
+
+
+def _turns(call, before="", result=""):
+    return (
+        "{% for m in messages %}{{ m.role }}: " + before + "{{ m.content }}"
+        "{% if m.role == 'tool' %}{% set id = m.tool_call_id %}" + result + "{% endif %}"
+        "{% for c in m.tool_calls %}{% set id, f = c.id, c.function %}" + call + "{% endfor %}<end>{% endfor %}"
+    )
+
+
+_TAGGED = "<tool_call>{{ f | tojson }}</tool_call>"
+_THOUGHT = "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+_OFF = "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
+_GRANITE_3 = "{% if tools %}Call with <|tool_call|>{% endif %}" + _TOOLS + _DOCUMENTS + _TEXTS + _OPEN
+# For each family: its template, and its special tokens.
+FAMILIES = {
+    "granite-3.2": (
+        "{% if thinking %}Say 'Here is my thought process:' first.{% endif %}" + _GRANITE_3,
+        ["<|tool_call|>"],
+    ),
+    "granite-3.3": ("{% if thinking %}Use <think> and <response>.{% endif %}" + _GRANITE_3, ["<|tool_call|>"]),
+    "granite-4": (_TOOLS + _DOCUMENTS + _turns(_TAGGED) + _OPEN, []),
+    "llama-3": (
+        "{{ bos_token }}{% if tools is not none %}Environment: ipython{% endif %}"
+        + _TOOLS
+        + _turns("{{ f.name }}{{ f.arguments | tojson }}")
+        + _OPEN,
+        ["<|python_tag|>"],
+    ),
+    "mistral-old": (_TOOLS + _turns(_NINE + "[TOOL_CALLS][{{ f | tojson }}]", result=_NINE), ["[TOOL_CALLS]"]),
+    "mistral-new": (
+        "Reason after [THINK]." + _TOOLS + _turns(_NINE + "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"),
+        ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"],
+    ),
+    "qwen-2.5": (
+        "{% for t in tools or [] %}{{ t.function.name + ': ' + t.function.description }}{% endfor %}"
+        + _turns(_TAGGED)
+        + _OPEN,
+        [],
+    ),
+    "qwen-3": (_TOOLS + _turns(_TAGGED, _THOUGHT) + _OPEN + _OFF, ["<think>", "</think>"]),
+    "qwen-3-thinking": (_TOOLS + _turns(_TAGGED, _THOUGHT) + _OPEN + "<think>\n", ["<think>", "</think>"]),
+    "smollm-3": (
+        "{% if tools %}Call with <tool_call>{% endif %}{% generation %}"
+        + _TOOLS
+        + _TEXTS
+        + "{% endgeneration %}"
+        + _OFF,
+        [],
+    ),
+    "phi": (
+        "{% for m in messages if m.role != 'tool' %}{{ m.role }}: {{ m.content }}<end>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% else %}{{ eos_token }}{% endif %}",
+        [],
+    ),
+}
+
+
+def family_tokenizer(family):
+    tokenizer = byte_level()
+    tokenizer.add_special_tokens(FAMILIES[family][1])
+    return tokenizer
+
+
+def family_model(family, **fields):
+    model = tiny_model(lambda: family_tokenizer(family))
+    model.chat_templates["default"] = FAMILIES[family][0]
+    model.MergeFrom(type(model)(**fields))
+    return model
+
+
+@cache
+def family_vocabulary(family, **fields):
+    return Vocabulary(family_model(family, **fields))
