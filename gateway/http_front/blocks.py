@@ -69,8 +69,8 @@ class Block:
     call_id: str
     name: str
     pieces: list[str] = field(default_factory=list)
-    # Whether max_tokens ended it.
-    cut_short: bool = False
+    # Not if max_tokens ended it, or if a call's arguments were no JSON.
+    complete: bool = False
 
     @property
     def text(self) -> str:
@@ -88,7 +88,7 @@ class BlockReply(Reply):
         self._created = int(time.time())
         self._blocks: list[Block] = []
         self._begun, self._latest = False, pb.GenerateResponse()
-        self._completed_call_id: str | None = None
+        self._complete_calls: set[str] = set()
         self._num_characters = 0
 
     async def whole(self, threads: Threads) -> bytes:
@@ -99,20 +99,16 @@ class BlockReply(Reply):
     def events(self, response: pb.GenerateResponse) -> bytes:
         events = b"" if self._begun else self._start()
         self._begun, self._latest = True, response
+        for call in response.tool_calls:
+            self._complete_calls.add(call.id)
         if response.reasoning:
             events += self._add("reasoning", response.reasoning)
         if response.text:
             events += self._add("text", response.text)
         for delta in response.tool_call_deltas:
             events += self._add("call", delta.arguments, delta.id, delta.name)
-        if response.tool_calls:
-            self._completed_call_id = response.tool_calls[-1].id
-        if response.finish_reason and self._blocks:
-            last = self._blocks[-1]
-            last.cut_short = (
-                response.finish_reason == pb.FINISH_REASON_LENGTH and last.call_id != self._completed_call_id
-            )
-            events += self._close(last)
+        if response.finish_reason:
+            events += self._end_block(cut_short=response.finish_reason == pb.FINISH_REASON_LENGTH)
         return events
 
     def _add(self, kind: Kind, piece: str, call_id: str = "", name: str = "") -> bytes:
@@ -121,13 +117,20 @@ class BlockReply(Reply):
             raise InvalidRequestError(f"a reply on this route may have {MAX_WHOLE_BYTES} characters")
         events, blocks = b"", self._blocks
         if call_id or not blocks or blocks[-1].kind != kind:
-            events += self._close(blocks[-1]) if blocks else b""
+            events += self._end_block(cut_short=False)
             blocks.append(Block(kind, len(blocks), call_id, name))
             events += self._open(blocks[-1])
         if piece:
             blocks[-1].pieces.append(piece)
             events += self._delta(blocks[-1], piece)
         return events
+
+    def _end_block(self, cut_short: bool) -> bytes:
+        if not self._blocks:
+            return b""
+        block = self._blocks[-1]
+        block.complete = block.call_id in self._complete_calls if block.kind == "call" else not cut_short
+        return self._close(block)
 
     @abstractmethod
     def _start(self) -> bytes: ...

@@ -126,7 +126,8 @@ class CompletionBody(GenerationBody):
         if len(prompts) > MAX_PROMPTS:
             raise InvalidRequestError(f"prompt has {len(prompts)} prompts; the limit is {MAX_PROMPTS}")
         if options.pop("echo"):
-            options["prompt_logprobs"] = self.logprobs
+            # A request for no tokens must ask for something, if only logprobs that the reply then leaves out.
+            options["prompt_logprobs"] = (self.logprobs or 0) if options["max_tokens"] == 0 else self.logprobs
         if options["max_tokens"] is None and "max_tokens" not in self.model_fields_set:
             options["max_tokens"] = COMPLETION_MAX_TOKENS
         first = prompt_request(prompts[0], options)

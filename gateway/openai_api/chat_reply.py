@@ -1,7 +1,7 @@
 """The reply of /v1/chat/completions."""
 
-from collections import Counter
-from functools import cached_property
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 
 from gateway.http_front.body import Json
 from gateway.openai_api.bodies import ChatBody
@@ -13,28 +13,15 @@ class ChatReply(Reply):
     ID_PREFIX, WHOLE_OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
     _body: ChatBody
 
-    @cached_property
-    def _num_calls(self) -> Counter[int]:
-        """By choice."""
-        return Counter()
-
     def _content(self, response: pb.GenerateResponse, first: bool) -> Json:
         # The role comes with the first token, so that no client mistakes an earlier chunk for it.
         message: Json = {"role": "assistant"} if first else {}
-        message["content"] = response.text or (None if response.tool_calls else "")
+        message["content"] = response.text
         if response.reasoning and self._body.include_reasoning is not False:
             # Clients know it by one name or the other.
             message["reasoning"] = message["reasoning_content"] = response.reasoning
-        for call in response.tool_calls:
-            entry: Json = {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": call.arguments},
-            }
-            if self._body.stream:
-                entry["index"] = self._num_calls[response.index]
-            message.setdefault("tool_calls", []).append(entry)
-            self._num_calls[response.index] += 1
+        if response.tool_call_deltas:
+            message |= {"content": response.text or None, "tool_calls": self._calls(response.tool_call_deltas)}
         entries = (
             _logprob(entry.chosen) | {"top_logprobs": [_logprob(token) for token in entry.top]}
             for entry in response.logprobs
@@ -43,6 +30,17 @@ class ChatReply(Reply):
             "delta" if self._body.stream else "message": message,
             "logprobs": {"content": entries} if response.logprobs else None,
         }
+
+    def _calls(self, deltas: Iterable[pb.ToolCallDelta]) -> Iterator[Json]:
+        """An unstreamed reply has all of a call's pieces, so the same code makes its whole calls."""
+        for index, group in groupby(deltas, lambda delta: delta.index):
+            pieces = list(group)
+            function = {"arguments": "".join(piece.arguments for piece in pieces)}
+            call: Json = {"index": index} if self._body.stream else {}
+            if pieces[0].id:
+                call |= {"id": pieces[0].id, "type": "function"}
+                function["name"] = pieces[0].name
+            yield call | {"function": function}
 
 
 def _logprob(token: pb.TokenLogprob) -> Json:

@@ -96,7 +96,7 @@ class ResponsesReply(BlockReply):
         return b"%s,%s" % (to_json(content | known)[:-1], self._body.echoed[1:])
 
     def _item(self, block: Block, done: bool = True) -> Json:
-        status = "incomplete" if block.cut_short else "completed"
+        status = "completed" if block.complete else "incomplete"
         item = {"id": self._item_id(block), "status": status if done else "in_progress"}
         if block.kind == "call":
             return item | {

@@ -3,18 +3,21 @@
 import json
 import re
 import socket
+import subprocess
+import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 
+import anthropic
 import jsonschema
 import openai
 import pydantic
 import pytest
 
 from tests.support.checkpoints import GRANITE, ids, reference_logits
-from tests.support.stack import eventually, http_get
+from tests.support.stack import ROOT, eventually, http_get
 from tests.support.tokenizers import CALL, END_CALL, END_OF_TURN, EOS, spell
 
 HI = [{"role": "user", "content": "hi"}]
@@ -154,6 +157,18 @@ def test_echo_with_logprobs_agrees_with_transformers_even_when_cached(api, tiny)
         assert choices[0].text.startswith(bytes(prompt).decode()) and choices[0].logprobs.text_offset[:200] == list(
             range(200)
         )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_echo_with_no_tokens_scores_the_prompt(api, stream):
+    def choice(max_tokens, **options):
+        reply = complete(api, "abc", max_tokens, echo=True, stream=stream, **options)
+        return (next(reply) if stream else reply).choices[0]
+
+    scored, plain = choice(0, logprobs=1), choice(0)
+    assert scored.logprobs.token_logprobs == choice(1, logprobs=1).logprobs.token_logprobs[:4]
+    assert (scored.text, scored.finish_reason) == (plain.text, plain.finish_reason) == ("abc", "length")
+    assert plain.logprobs is None
 
 
 def test_every_choice_gets_its_own_prompts_logprobs(api):
@@ -300,10 +315,9 @@ def test_tool_calls_streamed_or_not_and_cut_short(fake_server, max_tokens, count
     streamed = [call for chunk in chunks for call in chunk.delta.tool_calls or ()]
     assert whole.finish_reason == chunks[-1].finish_reason == reason
     assert whole.message.content == "".join(chunk.delta.content or "" for chunk in chunks)
-    assert [call.index for call in streamed] == list(range(count))
-    assert [call.function.arguments for call in (*streamed, *(whole.message.tool_calls or ()))] == [
-        '{"a": 1}'
-    ] * 2 * count
+    assert [call.index for call in streamed if call.id] == list(range(count))
+    joined = ["".join(call.function.arguments for call in streamed if call.index == index) for index in range(count)]
+    assert joined + [call.function.arguments for call in whole.message.tool_calls or ()] == ['{"a": 1}'] * 2 * count
 
 
 def test_models_tokenize_and_probes(api, tiny_server):
@@ -323,7 +337,7 @@ def test_models_tokenize_and_probes(api, tiny_server):
         ({"temperature": "hot"}, 400, "temperature"),
         ({"seed": 2**70}, 400, "seed"),
         ({"logit_bias": {"x": 1}}, 400, "logit_bias"),
-        ({"max_tokens": 0, "echo": True, "logprobs": 1}, 400, "max_tokens"),
+        ({"max_tokens": 0, "logprobs": 1}, 400, "max_tokens"),
         ({"suffix": "x"}, 400, "suffix"),
         ({"best_of": 3}, 400, "best_of"),
         ({"extra": {"use_beam_search": True}}, 400, "use_beam_search"),
@@ -419,6 +433,31 @@ def test_granite_completes_a_tool_call_round_trip_and_its_logprobs_are_transform
         assert (asked.finish_reason, json.loads(call.function.arguments)) == ("tool_calls", {"city": "Boston"})
         messages += [asked.message, {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 23}'}]
         assert "23" in api.chat.completions.create(tools=[plain], **request).choices[0].message.content
+
+        example = subprocess.run(
+            [sys.executable, ROOT / "examples/agent.py", f"{stack.gateway.url}/v1"], capture_output=True, text=True
+        )
+        *calls, answer = example.stdout.splitlines()
+        assert len(calls) == 2 and "12" in answer and "7" in answer, example
+
+        tools = [{"name": "get_weather", "description": Weather.__doc__, "input_schema": Weather.model_json_schema()}]
+        turns = messages[:1]
+        asking = {
+            "model": GRANITE,
+            "messages": turns,
+            "tools": tools,
+            "max_tokens": 60,
+            "extra_body": {"temperature": 0},
+        }
+        with anthropic.Anthropic(base_url=stack.gateway.url, api_key="unused") as other:
+            with other.messages.stream(**asking) as stream:
+                asked = stream.get_final_message()
+            (call,) = asked.content
+            assert (asked.stop_reason, call.input) == ("tool_use", {"city": "Boston"})
+            result = {"type": "tool_result", "tool_use_id": call.id, "content": '{"celsius": 23}'}
+            turns += [{"role": "assistant", "content": asked.content}, {"role": "user", "content": [result]}]
+            with other.messages.stream(**asking) as stream:
+                assert "23" in "".join(stream.text_stream)
 
         request |= {"messages": HI, "max_tokens": 8, "extra_body": {"return_token_ids": True}}
         choice = api.chat.completions.create(logprobs=True, top_logprobs=3, **request).choices[0]
