@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from worker_svc.devices.cpu.compiling import FEATURES, kernel
 from worker_svc.devices.cpu.integer_tile import CACHE_LINE, INSTRUCTIONS, TILE_TYPE, Variant, tile_module
-from worker_svc.devices.cpu.packing import GROUP_WORDS, STEP_WORD, round_tile
+from worker_svc.devices.cpu.packing import record_words, round_tile
 from worker_svc.devices.cpu.product import Floats
 
 # A lone tile reads each panel once, and is fastest when the prefetch runs this many bytes ahead within it.
@@ -106,7 +106,7 @@ def integer_product(
     function, tile_rows, groups = tile
     tokens, num_panels, blocks = len(x), len(panels), panels.shape[1]
     tiles = -(-tokens // tile_rows)
-    records = np.empty((tokens, blocks * (STEP_WORD + 1 + GROUP_WORDS * groups)), np.int32)
+    records = np.empty((tokens, blocks * record_words(groups)), np.int32)
     if tiles == 1:  # Not worth waking the threads for.
         round_tile(x, zero, groups, records.reshape(-1))
     else:

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from worker_svc.devices.cpu.emitting import F16, F32, I8, I16, I32, at, call, multiply_add, pinned, prefetch, splat
-from worker_svc.devices.cpu.packing import CORRECTION, EVERY_BYTE, GROUP_WORDS, QUADS, STEP_WORD, TOTAL, planes
+from worker_svc.devices.cpu.packing import CORRECTION, EVERY_BYTE, QUADS, STEP_WORD, TOTAL, planes, record_words
 
 CACHE_LINE = 64
 # The number of rows, and then the arguments of `_Tile.emit`. Addresses are integers too.
@@ -54,7 +54,7 @@ class Variant(NamedTuple):
 
     @property
     def record_words(self) -> int:
-        return STEP_WORD + 1 + GROUP_WORDS * self.groups
+        return record_words(self.groups)
 
 
 def tile_module(variant: Variant) -> Any:
@@ -104,7 +104,7 @@ class _Tile:
     def _add_group(self, group: int, totals: Sums) -> None:
         builder, variant = self._builder, self._variant
         quads = range(group * QUADS // variant.groups, (group + 1) * QUADS // variant.groups)
-        word = STEP_WORD + 1 + GROUP_WORDS * group
+        word = record_words(group)
         sums = self._dot_products(quads, word) if self._has_dot_product else self._pairs(quads, word)
         scales = [self._half(group, side) for side in (0, 1)]
         offsets = [self._half(variant.groups + group, side) for side in (0, 1) if variant.has_offsets]

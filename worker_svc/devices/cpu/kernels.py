@@ -126,13 +126,19 @@ def rotate_and_store(
 
 
 @serial
+def largest(x: Floats) -> np.float32:
+    """A maximum of floats does not vectorize. With the bits after a minus sign flipped, integers are in their order."""
+    bits, best = x.view(np.int32), np.int32(-(2**31))
+    for i in range(len(bits)):
+        best = max(best, np.int32(bits[i] ^ (bits[i] >> 31 & 0x7FFFFFFF)))
+    return np.float32(np.int32(best ^ (best >> 31 & 0x7FFFFFFF)).view(np.float32))
+
+
+@serial
 def _fold_scores(scores: Floats, visible: int, state: Floats, sums: Floats) -> None:
     """One step of online softmax. Scores become weights; state is the row's highest score and total weight."""
     scores[max(visible, 0) :] = MASKED
-    highest = state[0]
-    for i in range(len(scores)):
-        highest = max(highest, scores[i])
-    total = ZERO
+    highest, total = max(state[0], largest(scores)), ZERO
     for i in range(len(scores)):
         weight = exp2(scores[i] - highest)
         scores[i] = weight

@@ -15,11 +15,11 @@ from worker_svc.devices.cpu.integer_product import integer_product, tile_for
 from worker_svc.devices.cpu.integer_tile import INSTRUCTIONS, Variant
 from worker_svc.devices.cpu.memory import Arena
 from worker_svc.devices.cpu.packing import BLOCK, pack, pack_floats, planes, unpack_values
-from worker_svc.devices.cpu.product import BFLOAT16, FLOAT16, LANES, PANEL, Floats
+from worker_svc.devices.cpu.product import BFLOAT16, FLOAT16, LANES, PAIRS, PANEL, Floats
 from worker_svc.devices.segments import Format, half_scales
 from worker_svc.weights.matrix import Quantized
 
-STORAGE = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: np.float32}
+STORAGE = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: np.float32, torch.uint32: PAIRS}
 
 
 class Columns:
@@ -59,6 +59,16 @@ class FloatMatrix:
         out = np.empty((len(x), self._columns.count), np.float32)
         kernels.linear(x, self._panels, out, threads)
         return self._columns.keep_real(out)
+
+
+class PairedMatrix(FloatMatrix):
+    """bfloat16 weights times activations that are rounded to bfloat16, summed in float32. It needs HAS_FAST_PAIRS."""
+
+    def __init__(self, slabs: Iterable[Tensor], arena: Arena) -> None:
+        super().__init__(torch.uint32, (slab.view(torch.uint32) for slab in slabs), arena)
+
+    def times(self, x: Floats, threads: int) -> Floats:
+        return super().times(torch.from_numpy(x).bfloat16().view(torch.float32).numpy(), threads)
 
 
 class PackedMatrix:

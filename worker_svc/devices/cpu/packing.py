@@ -9,10 +9,13 @@ word q % b, from bit q // b * b of each byte. After the planes come the groups' 
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import prange
+from llvmlite import ir
+from numba import prange, types
+from numba.extending import intrinsic, register_jitable
 from numpy.typing import NDArray
 
 from worker_svc.devices.cpu.compiling import kernel
+from worker_svc.devices.cpu.emitting import F32, I8, I32, at, call, splat
 from worker_svc.devices.cpu.product import Floats
 
 BLOCK, QUADS = 32, 8
@@ -85,29 +88,54 @@ def unpack_values(words: NDArray[np.uint32], bits: int) -> NDArray[np.uint8]:
     return quads.view(np.uint8)
 
 
+@register_jitable
+def record_words(groups: int) -> int:
+    """The size of a record with that many groups, and so where the next group starts."""
+    return STEP_WORD + 1 + GROUP_WORDS * groups
+
+
+@intrinsic
+def _round_block(typing: Any, x: Any, start: Any, records: Any, word: Any) -> Any:
+    """Writes a block's quads, and returns its largest size and the sums of its halves.
+
+    It is written in vectors, since numba leaves a loop as short as this one scalar.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def element(index: int, kind: Any) -> Any:
+            array = context.make_array(signature.args[index])(context, builder, arguments[index])
+            return at(builder, builder.gep(array.data, [arguments[index + 1]]), kind)
+
+        floats, ints, half = ir.VectorType(F32, BLOCK), ir.VectorType(I32, BLOCK), ir.VectorType(I32, BLOCK // 2)
+        block = builder.load(element(0, floats), align=4)
+        # Without their signs, floats are ordered like their bits. A NaN comes last, and so reaches the output.
+        sizes = builder.and_(builder.bitcast(block, ints), ints(0x7FFFFFFF))
+        highest = call(builder, "llvm.vector.reduce.smax.v32i32", I32, sizes)
+        largest, is_tiny = builder.bitcast(highest, F32), builder.icmp_signed("<=", highest, I32(TINY_BITS))
+        inverse = builder.select(is_tiny, F32(0), builder.fdiv(F32(127), largest))
+        steps = call(builder, "llvm.rint.v32f32", floats, builder.fmul(block, splat(builder, inverse, BLOCK)))
+        values, octets = builder.fptosi(steps, ints), ir.VectorType(I8, BLOCK)
+        builder.store(builder.trunc(values, octets), element(2, octets), align=4)
+        halves = (builder.shuffle_vector(values, values, half([*range(i, i + 16)])) for i in (0, 16))
+        sums = [call(builder, "llvm.vector.reduce.add.v16i32", I32, part) for part in halves]
+        return context.make_tuple(builder, signature.return_type, [largest, *sums])
+
+    return types.Tuple([types.float32, types.int32, types.int32])(x, types.int64, records, types.int64), emit
+
+
 @kernel()
 def round_tile(x: Floats, zero: int, groups: int, records: NDArray[np.int32]) -> None:
     """Rounds each block of each token to 8 bits. `records` is flat [blocks, tokens, words].
 
     A group's correction starts its integer sum, and takes out the weights' zero. Its total multiplies their offset.
     """
-    words, size, bits = STEP_WORD + 1 + GROUP_WORDS * groups, BLOCK // groups, x.view(np.int32)
-    values, floats = records.view(np.int8), records.view(np.float32)
+    words, floats = record_words(groups), records.view(np.float32)
     for token in range(len(x)):
         for block in range(x.shape[1] // BLOCK):
-            start, at = np.uint64(block * BLOCK), np.uint64((block * len(x) + token) * words)
-            # Without their signs, floats are ordered like their bits. A NaN comes last, and so reaches the output.
-            highest = np.int32(0)
-            for i in range(np.uint64(BLOCK)):
-                highest = max(highest, np.int32(bits[token, start + i] & 0x7FFFFFFF))
-            largest = np.int32(highest).view(np.float32)
-            inverse = np.float32(127) / largest if highest > TINY_BITS else np.float32(0)
-            for i in range(np.uint64(BLOCK)):
-                values[np.uint64(4) * at + i] = np.int8(np.rint(x[token, start + i] * inverse))
-            step = floats[at + np.uint64(STEP_WORD)] = largest / np.float32(127)
+            first = (block * len(x) + token) * words
+            largest, low, high = _round_block(x, token * x.shape[1] + block * BLOCK, records, first)
+            step = floats[first + STEP_WORD] = largest / np.float32(127)
             for group in range(groups):
-                first, total = np.uint64(4) * at + np.uint64(group * size), np.int32(0)
-                for i in range(np.uint64(size)):
-                    total = np.int32(total + values[first + i])
-                word = np.int64(at) + STEP_WORD + 1 + GROUP_WORDS * group
+                total = low + high if groups == 1 else high if group else low
+                word = first + record_words(group)
                 records[word + CORRECTION], floats[word + TOTAL] = -zero * total, step * np.float32(total)

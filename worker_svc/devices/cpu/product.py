@@ -7,7 +7,7 @@ depth order, whatever the tile, so a token's result is the same to the bit in an
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -24,12 +24,16 @@ TILE_ROWS = 6
 Floats = NDArray[np.float32]
 # numba has no 16-bit floats, so the integer type says which one is meant.
 BFLOAT16, FLOAT16 = np.uint16, np.int16
+# Two bfloat16 that follow each other in depth. The left-hand matrix then holds such pairs too, typed as float32.
+PAIRS = np.uint32
+# AMD multiplies a pair in the time of one float32. Intel's instruction gains nothing, and Intel has no SSE4a.
+HAS_FAST_PAIRS = FEATURES.issuperset(("+avx512bf16", "+sse4a"))
 
 _VECTOR = ir.VectorType(F32, LANES)
 
 
 def _load_panel_row(builder: Any, pointer: Any, dtype: Any) -> list[Any]:
-    if dtype == types.float32:
+    if dtype in (types.float32, types.uint32):
         return [builder.load(at(builder, pointer, _VECTOR, half), align=4) for half in (0, 1)]
     if dtype == types.int16:
         halves = ir.VectorType(F16, LANES)
@@ -39,6 +43,14 @@ def _load_panel_row(builder: Any, pointer: Any, dtype: Any) -> list[Any]:
     pairs = builder.load(at(builder, pointer, words), align=2)
     low, high = builder.shl(pairs, words([16] * LANES)), builder.and_(pairs, words([-(1 << 16)] * LANES))
     return [builder.bitcast(low, _VECTOR), builder.bitcast(high, _VECTOR)]
+
+
+def _multiply_pairs(builder: Any, a: Any, b: Any, total: Any) -> Any:
+    """In assembly, since llvmlite has no bfloat16."""
+    binding.initialize_native_asmparser()
+    return builder.asm(
+        ir.FunctionType(_VECTOR, [_VECTOR] * 3), "vdpbf16ps $2, $1, $0", "=v,v,v,0", [a, b, total], False
+    )
 
 
 @intrinsic
@@ -78,6 +90,7 @@ def _tile(typing: Any, rows: Any, panels: Any, a: Any, b: Any, c: Any, depth: An
 
         (a_first, a_stride), (b_first, b_stride, panel_stride), (c_first, c_stride) = map(operand, (2, 3, 4))
         ahead, ahead_stride = cgutils.unpack_tuple(builder, arguments[7])
+        multiply = _multiply_pairs if b[0].dtype == types.uint32 else multiply_add
         cells = [(row, column) for row in range(rows.literal_value) for column in range(2 * panels.literal_value)]
         outputs = {cell: at(builder, step(c_first, c_stride, cell[0]), _VECTOR, cell[1]) for cell in cells}
         sums = {cell: cgutils.alloca_once_value(builder, _VECTOR(None)) for cell in cells}
@@ -93,7 +106,7 @@ def _tile(typing: Any, rows: Any, panels: Any, a: Any, b: Any, c: Any, depth: An
                     value = splat(builder, builder.load(builder.gep(step(a_first, a_stride, row), [loop.index])), LANES)
                     for half, weight in enumerate(weights):
                         total = sums[row, 2 * panel + half]
-                        builder.store(pinned(builder, multiply_add(builder, value, weight, builder.load(total))), total)
+                        builder.store(pinned(builder, multiply(builder, value, weight, builder.load(total))), total)
         for cell in cells:
             builder.store(builder.load(sums[cell]), outputs[cell], align=4)
 
