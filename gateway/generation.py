@@ -5,8 +5,9 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 
 from gateway.choice import Choice
+from gateway.open_call import OpenCall
 from gateway.vocabulary import Vocabulary
-from steeple.errors import OverloadedError, SteepleError
+from steeple.errors import OverloadedError
 from steeple.v1.inference_pb2 import GenerateResponse
 from steeple.v1.scheduler_pb2 import Call, Update
 
@@ -17,20 +18,18 @@ OUTPUT_TOKENS_PER_MESSAGE = 1 << 20
 ENTRIES_PER_TURN = 256
 
 
-class Generation:
+class Generation(OpenCall):
     def __init__(
         self, call: Call, choices: list[Choice], vocabulary: Vocabulary, deadline: float | None, max_buffered: int
     ) -> None:
         """`call` has what the choices share, without their prompts."""
-        self.call, self.request_id, self.choices, self.deadline = call, call.request_id, choices, deadline
-        self.error: SteepleError | None = None
-        self._vocabulary = vocabulary
+        super().__init__(call, deadline)
+        self.choices, self.vocabulary = choices, vocabulary
         self._unfinished = len(choices)
         # Serialized, since a message object takes several times the memory.
         self._unread: deque[bytes] = deque()
         self._num_unread = self._unread_bytes = 0
         self._max_buffered = max_buffered * len(choices)
-        self._changed = asyncio.Event()
         # A prompt's logprobs come with its first choice. They, and its other choices' responses that must wait for
         # them, are kept under that choice's index.
         self._prompt_logprobs: dict[int, GenerateResponse] = {}
@@ -75,9 +74,9 @@ class Generation:
                 self._unread.append(data)
             self._changed.set()
 
-    def fail(self, error: SteepleError) -> None:
-        self.error = self.error or error
-        self._changed.set()
+    @property
+    def size(self) -> tuple[int, int]:
+        return len(self.choices), sum(choice.order.prompt_len for choice in self.choices)
 
     @property
     def has_unread(self) -> bool:
@@ -120,7 +119,7 @@ class Generation:
         shared = self._prompt_logprobs[response.index - rank]
         if rank == 0:  # It is read before the others.
             for count, entry in enumerate(shared.prompt_logprobs, 1):
-                self._vocabulary.add_pieces(entry)
+                self.vocabulary.add_pieces(entry)
                 if count % ENTRIES_PER_TURN == 0:
                     await asyncio.sleep(0)
         response.MergeFrom(shared)

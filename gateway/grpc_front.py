@@ -44,6 +44,4 @@ class InferenceService(InferenceServiceServicer):
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.GetStatusResponse:
         async with _errors_as_status(context):
-            status = await self._path.link.status()
-            status.ready = status.ready and self._path.ready
-            return status
+            return await self._path.status(request.model)

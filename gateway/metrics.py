@@ -11,7 +11,7 @@ from structlog.typing import FilteringBoundLogger
 
 from steeple.errors import SteepleError
 
-OPEN_CALLS = Gauge("steeple_gateway_open_calls", "Generation calls in progress.")
+OPEN_CALLS = Gauge("steeple_gateway_open_calls", "Calls in progress that generate or encode.")
 ERRORS = Counter("steeple_gateway_errors", "Calls that were refused or that failed.", ["status"])
 for _status in ("INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "UNAVAILABLE"):
     ERRORS.labels(_status)

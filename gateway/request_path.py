@@ -1,32 +1,38 @@
 """The one path that a request takes, whichever front it came through."""
 
 import re
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from time import monotonic
+from typing import TypeVar
 
 import structlog
 from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode
 
+from gateway.catalogue import ServedModel, Wish
 from gateway.choice import Choice
+from gateway.encoding import Encoded, Encoding
 from gateway.generation import Generation
 from gateway.grammar import grammar_source
 from gateway.metrics import OPEN_CALLS, note_error
+from gateway.open_call import OpenCall, ReplacedError
 from gateway.order import Order
 from gateway.scheduler_link import SchedulerLink
 from gateway.settings import GatewaySettings
+from gateway.status import narrowed
 from gateway.threads import Threads
 from gateway.validation import request_id_of, validate
-from gateway.vocabulary import Vocabulary
 from steeple.common.logs import trace_id_of
 from steeple.common.tracing import open_tracer, parent_of, traceparent_of
 from steeple.errors import InvalidRequestError, OverloadedError, SteepleError, UnavailableError
 from steeple.v1 import inference_pb2 as pb
 from steeple.v1.scheduler_pb2 import Call
+from steeple.v1.worker_pb2 import EncoderInput
 
 log = structlog.get_logger()
 
+CallT = TypeVar("CallT", bound=OpenCall)
 # For tokenizing and detokenizing, unless the context is longer.
 MAX_TOKENS_TO_CONVERT = 1 << 20
 # W3C asks that a malformed traceparent be ignored.
@@ -58,59 +64,61 @@ class RequestPath:
         arrived: float | None = None,
         check: Callable[[list[Order]], None] | None = None,
     ) -> AsyncIterator[Generation]:
-        """Starts every choice of every request, numbered in that order. Leaving aborts what has not finished.
+        """Starts every choice of every request, numbered in that order, and waits for the first token.
 
-        The first request's options hold for them all. `check` may refuse the call once it is validated.
+        Leaving aborts what has not finished. The first request's options hold for them all. `check` may refuse the
+        call once it is validated.
         """
-        arrived = monotonic() if arrived is None else arrived
-        traceparent = traceparent if _TRACEPARENT.fullmatch(traceparent) else ""
-        span: Span = INVALID_SPAN
-        if self._tracer:
-            span = self._tracer.start_span("generate", parent_of(traceparent), SpanKind.SERVER)
-            traceparent = traceparent_of(span)
-        call_log = log.bind(trace_id=trace_id_of(traceparent))
-        generation = None
-        self.num_calls += 1
-        try:
-            request_id = request_id_of(requests[0].request_id)
-            call_log = call_log.bind(request_id=request_id)
-            if self.draining:
-                raise UnavailableError("this gateway is shutting down")
-            vocabulary = await self.link.vocabulary()
+        first, started = requests[0], monotonic() if arrived is None else arrived
+        deadline = None if timeout is None else started + timeout
+
+        async def prepare(model: ServedModel, call: Call) -> Generation:
             size = sum(request.ByteSize() for request in requests)
-            choices = await self.threads.run(size, self._prepare, requests, vocabulary, arrived)
+            choices = await self.threads.run(size, _choices, requests, model, started)
             if check:
                 check([choice.order for choice in choices])
-            first = choices[0].order
-            if grammar := first.sampling.grammar:
-                await vocabulary.grammar_checker.check(grammar, str(grammar_source(requests[0])))
-            call = Call(
-                request_id=request_id,
-                sampling=first.sampling,
-                priority=requests[0].priority,
-                cache_salt=requests[0].cache_salt,
-                awaits_ending=bool(first.stop_strings or first.tool_names),
-                traceparent=traceparent,
-                open_ended=not requests[0].params.HasField("max_tokens"),
-            )
-            deadline = None if timeout is None else arrived + timeout
-            generation = Generation(call, choices, vocabulary, deadline, self._settings.max_buffered_tokens)
-            self.link.open(generation)
-            call_log.info("request_received", num_prompt_tokens=first.prompt_len, choices=len(choices))
+            order = choices[0].order
+            if grammar := order.sampling.grammar:
+                await model.vocabulary.grammar_checker.check(grammar, str(grammar_source(first)))
+            call.sampling.CopyFrom(order.sampling)
+            call.cache_salt = first.cache_salt
+            call.awaits_ending = bool(order.stop_strings or order.tool_names)
+            call.open_ended = not first.params.HasField("max_tokens")
+            return Generation(call, choices, model.vocabulary, deadline, self._settings.max_buffered_tokens)
+
+        wish = Wish(first.model, [pb.MODEL_KIND_GENERATE])
+        async with self._call("generate", wish, prepare, first.request_id, first.priority, traceparent) as generation:
             yield generation
-        except SteepleError as error:
-            started = generation is not None and not isinstance(error, InvalidRequestError | OverloadedError)
-            note_error(call_log, "request_failed" if started else "request_refused", error)
-            span.set_status(StatusCode.ERROR, error.code.name)
-            raise
-        finally:
-            self.num_calls -= 1
-            span.end()
-            if generation is not None:
-                self.link.close(generation)
+
+    async def encode(
+        self,
+        model: str,
+        kinds: Collection[pb.ModelKind],
+        tokenize: Callable[[ServedModel], Sequence[EncoderInput]],
+        size: int,
+        *,
+        request_id: str = "",
+        priority: int = 0,
+        timeout: float | None = None,
+        traceparent: str = "",
+        arrived: float | None = None,
+    ) -> Encoded:
+        """Runs an embedder or a reranker on what `tokenize` makes and validates. Cancelling aborts the work.
+
+        `tokenize` runs on a thread, as work of about `size` bytes, and again if the model is replaced meanwhile.
+        """
+        started = monotonic() if arrived is None else arrived
+        deadline = None if timeout is None else started + timeout
+
+        async def prepare(served: ServedModel, call: Call) -> Encoding:
+            return await self.threads.run(size, lambda: Encoding(call, tokenize(served), served, started, deadline))
+
+        async with self._call("encode", Wish(model, kinds), prepare, request_id, priority, traceparent) as encoding:
+            return encoding.result()
 
     async def tokenize(self, request: pb.TokenizeRequest) -> list[int]:
-        vocabulary, limit = await self.link.vocabulary(), self._max_tokens_to_convert
+        model = await self.link.model(request.model)
+        vocabulary, limit = model.vocabulary, max(MAX_TOKENS_TO_CONVERT, model.max_model_len)
         if request.HasField("chat"):
             encode = partial(vocabulary.encode_chat, request.chat, limit, request.add_special_tokens)
         else:
@@ -122,15 +130,62 @@ class RequestPath:
         return token_ids
 
     async def detokenize(self, request: pb.DetokenizeRequest) -> str:
-        vocabulary, limit = await self.link.vocabulary(), self._max_tokens_to_convert
-        if len(request.token_ids) > limit:
+        model = await self.link.model(request.model)
+        if len(request.token_ids) > (limit := max(MAX_TOKENS_TO_CONVERT, model.max_model_len)):
             raise InvalidRequestError(f"tokens has {len(request.token_ids)} entries; the limit is {limit}")
-        return await self.threads.run(request.ByteSize(), vocabulary.decode, request.token_ids)
+        return await self.threads.run(request.ByteSize(), model.vocabulary.decode, request.token_ids)
 
-    @property
-    def _max_tokens_to_convert(self) -> int:
-        return max(MAX_TOKENS_TO_CONVERT, self.link.capacity.max_model_len)
+    async def status(self, model: str = "") -> pb.GetStatusResponse:
+        return narrowed(await self.link.status(), model, self.ready)
 
-    def _prepare(self, requests: Sequence[pb.GenerateRequest], vocabulary: Vocabulary, arrived: float) -> list[Choice]:
-        orders = validate(requests[0], vocabulary, self.link.capacity.max_model_len, requests[1:])
-        return [Choice(index, requests[0], order, vocabulary, arrived) for index, order in enumerate(orders)]
+    @asynccontextmanager
+    async def _call(
+        self,
+        span_name: str,
+        wish: Wish,
+        prepare: Callable[[ServedModel, Call], Awaitable[CallT]],
+        request_id: str,
+        priority: int,
+        traceparent: str,
+    ) -> AsyncIterator[CallT]:
+        """Chooses the model, and keeps the call that `prepare` makes for it open, counted, logged and traced."""
+        traceparent = traceparent if _TRACEPARENT.fullmatch(traceparent) else ""
+        span: Span = INVALID_SPAN
+        if self._tracer:
+            span = self._tracer.start_span(span_name, parent_of(traceparent), SpanKind.SERVER)
+            traceparent = traceparent_of(span)
+        call_log = log.bind(trace_id=trace_id_of(traceparent))
+        call = None
+        self.num_calls += 1
+        try:
+            request_id = request_id_of(request_id)
+            call_log = call_log.bind(request_id=request_id)
+            if self.draining:
+                raise UnavailableError("this gateway is shutting down")
+            while call is None or not call.committed:
+                event = "request_received" if call is None else "request_moved"
+                model = await self.link.catalogue.choose(wish)
+                header = Call(request_id=request_id, priority=priority, traceparent=traceparent)
+                header.revision, header.model, header.kind = model.revision, model.name, model.kind
+                call = await prepare(model, header)
+                self.link.open(call, wish)
+                num_choices, num_tokens = call.size
+                call_log.info(event, model=model.name, num_prompt_tokens=num_tokens // num_choices, choices=num_choices)
+                with suppress(ReplacedError):
+                    await call.commit()
+            yield call
+        except SteepleError as error:
+            started = call is not None and not isinstance(error, InvalidRequestError | OverloadedError)
+            note_error(call_log, "request_failed" if started else "request_refused", error)
+            span.set_status(StatusCode.ERROR, error.code.name)
+            raise
+        finally:
+            self.num_calls -= 1
+            span.end()
+            if call is not None:
+                self.link.close(call)
+
+
+def _choices(requests: Sequence[pb.GenerateRequest], model: ServedModel, arrived: float) -> list[Choice]:
+    orders = validate(requests[0], model.vocabulary, model.max_model_len, requests[1:])
+    return [Choice(index, requests[0], order, model.vocabulary, arrived) for index, order in enumerate(orders)]

@@ -1,7 +1,9 @@
-"""The gateway's one stream to the scheduler. When it breaks, every open choice is submitted again on the next."""
+"""The gateway's one stream to the scheduler. When it breaks, every open call is submitted again on the next."""
 
 import asyncio
 import secrets
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import count
 from time import monotonic
 from typing import Any
@@ -9,15 +11,19 @@ from typing import Any
 import grpc
 import structlog
 
+from gateway.catalogue import Catalogue, ServedModel, Wish
 from gateway.choice import Choice
+from gateway.encoding import Encoding
 from gateway.generation import Generation
+from gateway.open_call import OpenCall, ReplacedError
 from gateway.settings import GatewaySettings
+from gateway.status import remembered_status
 from gateway.vocabulary import Vocabulary
 from steeple.common.logs import trace_id_of
 from steeple.common.rpc import internal_channel, internal_metadata
 from steeple.common.settings import StartupError
 from steeple.common.waiting import first_of
-from steeple.errors import OverloadedError, UnavailableError, error_for
+from steeple.errors import InvalidRequestError, OverloadedError, UnavailableError, error_for
 from steeple.v1 import inference_pb2 as public
 from steeple.v1 import scheduler_pb2 as pb
 from steeple.v1.scheduler_pb2_grpc import SchedulerServiceStub
@@ -30,83 +36,97 @@ MAX_HELD_CHOICES = 10_000
 MAX_HELD_TOKENS = 1 << 24
 
 
+@dataclass
+class _Stay:
+    """What the link notes of an open call."""
+
+    wish: Wish
+    opened: float
+    # The requests and tokens that it counts for while it is held.
+    size: tuple[int, int]
+    # Since when its revision has had no worker, while another revision of its name has.
+    stranded: float | None = None
+
+
 class SchedulerLink:
     def __init__(self, settings: GatewaySettings) -> None:
+        self.catalogue = Catalogue(settings)
         self.capacity = pb.Capacity()
         self.changed = asyncio.Event()
         self._settings = settings
+        self._calls: dict[OpenCall, _Stay] = {}
+        # What is unfinished of them, by key.
         self._open: dict[int, tuple[Generation, Choice]] = {}
+        self._encodings: dict[int, Encoding] = {}
         self._keys = count(secrets.randbits(62))
-        self._vocabulary: Vocabulary | None = None
-        self._has_model = asyncio.Event()
-        self._awaiting_model = 0
         self._stub: Any = None
         self._outbox: asyncio.Queue[pb.SessionRequest] | None = None
         self._lost_at = monotonic()
-        self._opened_at: dict[Generation, float] = {}
         # Choices that were answered without their record, for the next scheduler to write it.
         self._unrecorded: list[pb.SessionRequest] = []
 
     @property
+    def models(self) -> list[ServedModel]:
+        return self.catalogue.models
+
+    @property
     def model_name(self) -> str:
-        return self._vocabulary.model.name if self._vocabulary else ""
+        """Of a fleet with one model."""
+        return self.models[0].name if self.models else ""
 
     @property
     def _can_submit(self) -> bool:
         return self._outbox is not None and not self.capacity.draining
 
+    async def model(self, name: str = "") -> ServedModel:
+        """Of any kind. Waits until a worker has described it."""
+        return await self.catalogue.choose(Wish(name))
+
     async def vocabulary(self) -> Vocabulary:
-        """Waits until a worker has described the model."""
-        if not self._has_model.is_set():
-            if self._awaiting_model >= MAX_HELD_CHOICES:
-                raise OverloadedError(f"{self._awaiting_model} requests are waiting for the first worker already")
-            self._awaiting_model += 1
-            try:
-                await asyncio.wait_for(self._has_model.wait(), self._settings.scheduler_timeout)
-            except TimeoutError:
-                raise UnavailableError("no worker has joined yet, or the scheduler cannot be reached") from None
-            finally:
-                self._awaiting_model -= 1
-        assert self._vocabulary is not None
-        return self._vocabulary
+        """Of a fleet with one model."""
+        return (await self.model()).vocabulary
 
     async def status(self) -> public.GetStatusResponse:
         if self._stub is None:
-            return public.GetStatusResponse(model=self.model_name)
+            return remembered_status(self.models)
         try:
-            reply = await self._stub.GetFleet(
+            reply: pb.GetFleetResponse = await self._stub.GetFleet(
                 pb.GetFleetRequest(), timeout=10, metadata=internal_metadata(self._settings)
             )
         except (grpc.RpcError, grpc.aio.UsageError):
             raise UnavailableError("the scheduler does not answer") from None
-        status: public.GetStatusResponse = reply.status
-        status.ready = status.ready and self.capacity.ready
-        return status
+        return reply.status
 
-    def open(self, generation: Generation) -> None:
+    def open(self, call: OpenCall, wish: Wish) -> None:
+        stay = _Stay(wish, monotonic(), call.size)
         if not self._can_submit:
-            held = [*(choice for _, choice in self._open.values()), *generation.choices]
-            if len(held) > MAX_HELD_CHOICES or sum(choice.order.prompt_len for choice in held) > MAX_HELD_TOKENS:
-                raise OverloadedError(f"{len(self._open)} requests are waiting for a scheduler already")
-        self._opened_at[generation] = monotonic()
-        for choice in generation.choices:
-            choice.key = next(self._keys)
-            self._open[choice.key] = generation, choice
-        self._submit(generation)
+            held = [each.size for other, each in self._calls.items() if other.call.model == call.call.model]
+            num_choices, num_tokens = map(sum, zip(stay.size, *held, strict=True))
+            if num_choices > MAX_HELD_CHOICES or num_tokens > MAX_HELD_TOKENS:
+                raise OverloadedError(f"{len(held)} requests are waiting for a scheduler already")
+        self._calls[call] = stay
+        if isinstance(call, Generation):
+            for choice in call.choices:
+                choice.key = next(self._keys)
+                self._open[choice.key] = call, choice
+        elif isinstance(call, Encoding):
+            call.key = next(self._keys)
+            self._encodings[call.key] = call
+        self._submit(call)
 
-    def close(self, generation: Generation) -> None:
+    def close(self, call: OpenCall) -> None:
         """Aborts whatever is still running. Doing so again changes nothing."""
-        self._opened_at.pop(generation, None)
-        keys = [choice.key for choice in generation.choices if self._open.pop(choice.key, None)]
-        self._send_endings([pb.Ending(key=key, reason=public.FINISH_REASON_ABORT) for key in keys])
+        self._calls.pop(call, None)
+        keys, withdrawn = self._unfinished(call), isinstance(call.error, ReplacedError)
+        for key in keys:
+            del (self._open if key in self._open else self._encodings)[key]
+        self._send_endings([pb.Ending(key=key, reason=public.FINISH_REASON_ABORT, withdrawn=withdrawn) for key in keys])
         if keys and not self._can_submit:  # There may be no scheduler to write its record.
-            log.info("request_abandoned", request_id=generation.request_id)
+            log.info("request_abandoned", request_id=call.request_id)
 
     def fail_all(self, message: str, opened_before: float = float("inf")) -> None:
-        for generation in [g for g, opened in self._opened_at.items() if opened < opened_before]:
-            if any(choice.key in self._open for choice in generation.choices):
-                generation.fail(UnavailableError(message))
-                self.close(generation)
+        for call in [call for call, stay in self._calls.items() if stay.opened < opened_before]:
+            self._fail(call, UnavailableError(message))
 
     async def run(self) -> None:
         await first_of(self._stay_connected(), self._give_up_in_time())
@@ -134,12 +154,16 @@ class SchedulerLink:
         timeout = self._settings.scheduler_timeout
         while True:
             await asyncio.sleep(1 if self._outbox else RETRY_SECONDS)
-            if self._outbox is None and (patience := monotonic() - timeout) > self._lost_at:
+            if self._outbox is not None:
+                self.catalogue.forget_vanished()
+                self._rescue_stranded_calls()
+            elif (patience := monotonic() - timeout) > self._lost_at:
                 self.fail_all(f"no scheduler with a worker could be reached for {timeout:g} s", patience)
 
     async def _session(self, stub: Any) -> None:
         call = stub.Session(metadata=internal_metadata(self._settings))
         outbox: asyncio.Queue[pb.SessionRequest] = asyncio.Queue()
+        fleet_news: asyncio.Queue[pb.SessionResponse] = asyncio.Queue()
 
         async def send() -> None:
             while True:
@@ -147,50 +171,86 @@ class SchedulerLink:
 
         async def receive() -> None:
             async for message in call:
-                self._stub = stub
-                if message.HasField("model"):
-                    await self._adopt(message.model)
-                if message.HasField("capacity"):
-                    self._set_capacity(message.capacity)
-                if message.HasField("model"):
-                    # Only now: tokens mean nothing to a scheduler that turns out to serve another model.
-                    log.info("attached", scheduler=self._settings.scheduler, open_choices=len(self._open))
-                    self._has_model.set()
-                    self._outbox = outbox
-                    while self._unrecorded and self._can_submit:
-                        outbox.put_nowait(self._unrecorded.pop())
-                    for generation in self._opened_at:
-                        self._submit(generation)
+                if self._stub is None:
+                    self._attach(stub, outbox)
+                if message.HasField("model") or message.HasField("capacity"):
+                    fleet_news.put_nowait(message)
                 for update in message.updates:
                     self._apply(update)
 
+        async def follow_fleet() -> None:
+            """Beside `receive`, so that no stream waits while another model's tokenizer loads."""
+            while True:
+                message = await fleet_news.get()
+                if message.HasField("model"):
+                    await self.catalogue.describe(message.model)
+                if message.HasField("capacity"):
+                    self.catalogue.update(message.capacity)
+                    self._set_capacity(message.capacity)
+                    self._rescue_stranded_calls()
+
         try:
-            await first_of(send(), receive())
+            await first_of(send(), receive(), follow_fleet())
         finally:
             if self._outbox is not None:
                 self._lost_at = monotonic()
             self._stub = self._outbox = None
+            self.catalogue.forget_workers()
             self._set_capacity(pb.Capacity())
             self._answer_ended_choices()
 
-    async def _adopt(self, model: pb.Model) -> None:
-        if self._vocabulary is None or self._vocabulary.model != model:
-            self._has_model.clear()
-            self.fail_all("the fleet now serves another model")
-            if self._vocabulary:
-                self._vocabulary.grammar_checker.close()
-            self._vocabulary = await asyncio.to_thread(Vocabulary, model)
+    def _attach(self, stub: Any, outbox: asyncio.Queue[pb.SessionRequest]) -> None:
+        """Each call names its revision, so it is safe to submit before we know what this scheduler serves."""
+        log.info("attached", scheduler=self._settings.scheduler, open_choices=len(self._open))
+        self._stub, self._outbox = stub, outbox
+        self.catalogue.expect_workers()
+        while self._unrecorded:
+            outbox.put_nowait(self._unrecorded.pop())
+        for call in self._calls:
+            self._submit(call)
 
     def _set_capacity(self, capacity: pb.Capacity) -> None:
-        # The last limit stands while there is no worker, so that requests can be checked while they wait for one.
         limit = capacity.max_model_len or self.capacity.max_model_len
         self.capacity = pb.Capacity(ready=capacity.ready, draining=capacity.draining, max_model_len=limit)
         self.changed.set()
 
-    def _submit(self, generation: Generation) -> None:
-        if self._outbox is not None and self._can_submit:
-            for call in generation.submit(choice for choice in generation.choices if choice.key in self._open):
-                self._outbox.put_nowait(pb.SessionRequest(call=call))
+    def _rescue_stranded_calls(self) -> None:
+        """Those whose revision has no worker, while the one that their request would get today has."""
+        for call, stay in list(self._calls.items()):
+            successor = None
+            if not self.catalogue.is_ready(call.call.revision):
+                with suppress(InvalidRequestError):
+                    successor = self.catalogue.find(Wish(call.call.model) if call.committed else stay.wish)
+            if successor is None or not successor.ready:
+                stay.stranded = None
+            elif not call.committed:
+                self._fail(call, ReplacedError())
+            elif self.catalogue.has_workers(call.call.revision):  # They are leaving, but finish it first.
+                stay.stranded = None
+            elif stay.stranded is None:
+                stay.stranded = monotonic()
+            elif monotonic() - stay.stranded >= self._settings.model_timeout:
+                self._fail(call, UnavailableError("the model was replaced, and no worker of the old weights is left"))
+
+    def _fail(self, call: OpenCall, error: UnavailableError) -> None:
+        if self._unfinished(call):
+            call.fail(error)
+            self.close(call)
+
+    def _unfinished(self, call: OpenCall) -> list[int]:
+        if isinstance(call, Encoding):
+            return [call.key] if call.key in self._encodings else []
+        assert isinstance(call, Generation)
+        return [choice.key for choice in call.choices if choice.key in self._open]
+
+    def _submit(self, call: OpenCall) -> None:
+        if self._outbox is None or not self._can_submit:
+            return
+        if isinstance(call, Generation):
+            for part in call.submit(choice for choice in call.choices if choice.key in self._open):
+                self._outbox.put_nowait(pb.SessionRequest(call=part))
+        elif isinstance(call, Encoding) and call.key in self._encodings:
+            self._outbox.put_nowait(pb.SessionRequest(call=call.submit()))
 
     def _send_endings(self, endings: list[pb.Ending]) -> None:
         if self._outbox is not None and endings:
@@ -198,7 +258,7 @@ class SchedulerLink:
 
     def _answer_ended_choices(self) -> None:
         """Their text is complete, and they waited only for their timings from the scheduler that was just lost."""
-        for generation in list(self._opened_at):
+        for generation in [call for call in self._calls if isinstance(call, Generation)]:
             endings = {c.key: c.ending for c in generation.choices if c.ending is not None and c.key in self._open}
             ended = [choice for choice in generation.choices if choice.key in endings]
             for choice in ended:
@@ -214,6 +274,7 @@ class SchedulerLink:
 
     def _apply(self, update: pb.Update) -> None:
         if update.key not in self._open:
+            self._apply_to_encoding(update)
             return
         generation, choice = self._open[update.key]
         had_ending = choice.ending is not None
@@ -231,3 +292,12 @@ class SchedulerLink:
                 self._send_endings([choice.ending])
         if generation.error:
             self.close(generation)
+
+    def _apply_to_encoding(self, update: pb.Update) -> None:
+        if encoding := self._encodings.get(update.key):
+            if update.error_code:
+                encoding.fail(error_for(update.error_code, update.error))
+            else:
+                encoding.apply(update)
+            if update.finish_reason:
+                del self._encodings[update.key]

@@ -1,6 +1,7 @@
-"""The workers: who may join, and the stream to each."""
+"""The workers, and the stream to each."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
 from time import monotonic
@@ -9,9 +10,11 @@ from typing import Any
 import grpc
 import structlog
 
+from scheduler_svc.base_dispatcher import BaseDispatcher, PlanQueue
 from scheduler_svc.core.config import Limits
+from scheduler_svc.core.encoding import EncoderReplica
 from scheduler_svc.core.replica import Replica
-from scheduler_svc.dispatcher import Dispatcher, PlanQueue
+from scheduler_svc.revisions import Revision, Revisions
 from scheduler_svc.settings import SchedulerSettings
 from steeple.common.rpc import internal_channel, internal_metadata
 from steeple.common.waiting import first_of
@@ -27,57 +30,42 @@ HUNG_FACTOR = 10
 
 
 class Fleet:
-    def __init__(self, settings: SchedulerSettings, dispatcher: Dispatcher, on_change: Callable[[], None]) -> None:
-        self.model: pb.Model | None = None
-        self._settings, self._dispatcher, self._core, self._on_change = settings, dispatcher, dispatcher.core, on_change
+    def __init__(self, settings: SchedulerSettings, revisions: Revisions, on_change: Callable[[], None]) -> None:
+        self._settings, self._revisions, self._on_change = settings, revisions, on_change
         self._links: dict[str, asyncio.Task[None]] = {}
-        self._max_model_len = 0
 
-    def mismatch(self, model: pb.Model) -> str | None:
-        """Why a worker with this model cannot join. The first to attach sets the model for the scheduler's life."""
-        ours = self.model
-        if ours is None or model == ours:
-            return None
-        if model.name != ours.name:
-            return f"this fleet serves the model {ours.name}, not {model.name}"
-        if model.fingerprint != ours.fingerprint:
-            return (
-                f"this fleet's model {ours.name} has another architecture, other weights, "
-                "or another --dtype, --quantization or --kv-cache-dtype"
-            )
-        return f"this fleet's model {ours.name} has another tokenizer, chat template or end-of-sequence ids"
-
-    def attach(self, worker: pb.AnnounceRequest, address: str) -> None:
+    def attach(self, worker: pb.AnnounceRequest, precedence: int, address: str) -> None:
         if worker.worker_id not in self._links:
-            self._links[worker.worker_id] = asyncio.create_task(self._link(worker, address))
-
-    def capacity(self) -> pb.Capacity:
-        replicas = self._core.replicas.values()
-        # With no worker left, the last limit stands, so that requests can be checked while they wait for one.
-        self._max_model_len = max((replica.capacity for replica in replicas), default=self._max_model_len)
-        return pb.Capacity(ready=any(not replica.draining for replica in replicas), max_model_len=self._max_model_len)
+            self._links[worker.worker_id] = asyncio.create_task(self._link(worker, precedence, address))
 
     def status(self) -> public.GetStatusResponse:
-        capacity, model = self.capacity(), self.model or pb.Model()
-        return public.GetStatusResponse(
-            ready=capacity.ready,
-            has_scheduler=True,
-            model=model.name,
-            max_model_len=capacity.max_model_len,
-            vocab_size=model.vocab_size,
-            num_waiting=len(self._core.waiting),
-            workers=map(_worker_status, self._core.replicas.values()),
-        )
+        status, waiting = public.GetStatusResponse(has_scheduler=True), Counter[str]()
+        for revision in self._revisions:
+            waiting[revision.name] += len(revision.dispatcher.core.waiting)
+            status.workers.extend(_worker_status(replica, revision) for replica in revision.replicas)
+        for name, revision in sorted(self._revisions.current().items()):
+            capacity, model = revision.capacity(), revision.model or pb.Model()
+            status.models.add(
+                name=name,
+                kind=revision.kind,
+                revision=revision.id,
+                ready=capacity.ready,
+                max_model_len=capacity.max_model_len,
+                vocab_size=model.vocab_size,
+                num_waiting=waiting[name],
+                aliases=model.aliases,
+            )
+        return status
 
     def drop_hung_workers(self) -> None:
         """Pings catch a frozen process. This catches a live one whose step never ends."""
-        for replica in self._core.replicas.values():
-            if replica.in_flight:
-                plan = replica.in_flight[0]
-                expected = replica.cost.predict(replica.work(plan)) + plan.burst_seconds
-                if monotonic() - replica.step_started > self._settings.step_timeout + HUNG_FACTOR * expected:
-                    log.error("worker_hung", worker=replica.id, step=plan.step)
-                    self._links[replica.id].cancel()
+        for revision in self._revisions:
+            for replica in revision.replicas:
+                if replica.in_flight:
+                    patience = self._settings.step_timeout + HUNG_FACTOR * replica.expected_seconds
+                    if monotonic() - replica.step_started > patience:
+                        log.error("worker_hung", worker=replica.id, step=replica.in_flight[0].step)
+                        self._links[replica.id].cancel()
 
     async def close(self) -> None:
         links = list(self._links.values())
@@ -85,7 +73,7 @@ class Fleet:
             link.cancel()
         await asyncio.gather(*links, return_exceptions=True)
 
-    async def _link(self, worker: pb.AnnounceRequest, address: str) -> None:
+    async def _link(self, worker: pb.AnnounceRequest, precedence: int, address: str) -> None:
         try:
             async with internal_channel(address, self._settings) as channel:
                 call = WorkerServiceStub(channel).Execute(metadata=internal_metadata(self._settings))
@@ -93,7 +81,7 @@ class Fleet:
                 await asyncio.wait_for(call.initial_metadata(), CONNECT_SECONDS)
                 if call.done():
                     await call.read()  # Raises the reason.
-                await self._run(worker, address, call)
+                await self._run(worker, precedence, address, call)
         except grpc.RpcError as error:
             log.warning("worker_lost", worker=worker.worker_id, address=address, cause=error.details())
         except (TimeoutError, ValueError, asyncio.InvalidStateError) as error:
@@ -101,31 +89,36 @@ class Fleet:
         finally:
             del self._links[worker.worker_id]
 
-    async def _run(self, worker: pb.AnnounceRequest, address: str, call: Any) -> None:
-        # Another model's worker may have attached since this one announced itself. Its next try is then refused.
-        if reason := self.mismatch(worker.model):
+    async def _run(self, worker: pb.AnnounceRequest, precedence: int, address: str, call: Any) -> None:
+        # A rival may have attached since this one announced itself. Its next try is then refused.
+        if reason := self._revisions.refusal(worker, precedence):
             raise ValueError(reason)
-        self.model = self.model or worker.model
-        replica = self._core.add_worker(worker.worker_id, Limits(**fields_of(worker.limits)))
+        revision = self._revisions.describe(worker.model, precedence)
+        dispatcher = revision.dispatcher
+        replica = dispatcher.core.add_worker(worker.worker_id, Limits(**fields_of(worker.limits)))
         replica.cost.start_from({step.num_tokens: step.seconds for step in worker.timed_steps})
-        plans = self._dispatcher.connect(replica)
-        log.info("worker_joined", worker=replica.id, address=address, **asdict(replica.limits))
+        plans = dispatcher.connect(replica)
+        its_log = log.bind(worker=replica.id, model=revision.name, revision=revision.id)
+        its_log.info("worker_joined", address=address, **asdict(replica.limits))
         try:
             self._on_change()
-            await first_of(_send_plans(plans, call), self._receive_results(replica, call))
+            await first_of(_send_plans(plans, call), self._receive_results(dispatcher, replica, call))
         finally:
-            log.info("worker_left", worker=replica.id, requests_to_move=replica.num_requests)
-            self._dispatcher.disconnect(replica)
+            its_log.info("worker_left", requests_to_move=replica.num_requests)
+            dispatcher.disconnect(replica)
+            self._revisions.forget_unused()
             self._on_change()
 
-    async def _receive_results(self, replica: Replica, call: Any) -> None:
+    async def _receive_results(
+        self, dispatcher: BaseDispatcher[Any, Any], replica: Replica | EncoderReplica, call: Any
+    ) -> None:
         async for response in call:
             if response.draining:
                 replica.draining = True
                 self._on_change()
             else:
-                self._dispatcher.complete(replica, response)
-                self._dispatcher.dispatch()
+                dispatcher.complete(replica, response)
+                dispatcher.dispatch()
 
 
 async def _send_plans(plans: PlanQueue, call: Any) -> None:
@@ -133,9 +126,11 @@ async def _send_plans(plans: PlanQueue, call: Any) -> None:
         await call.write(plan)
 
 
-def _worker_status(replica: Replica) -> public.WorkerStatus:
+def _worker_status(replica: Replica | EncoderReplica, revision: Revision) -> public.WorkerStatus:
     return public.WorkerStatus(
         id=replica.id,
+        model=revision.name,
+        revision=revision.id,
         device=replica.limits.device,
         draining=replica.draining,
         num_running=replica.num_requests - replica.num_paused,

@@ -1,4 +1,4 @@
-"""The scheduler's Prometheus metrics. Gauges and counters are read off the core when scraped, so steps pay nothing."""
+"""The scheduler's Prometheus metrics. Gauges and counters are read off the cores when scraped, so steps pay nothing."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from scheduler_svc.core.encoding import EncoderReplica, EncoderScheduler
 from scheduler_svc.core.replica import Replica
 from scheduler_svc.core.scheduler import Scheduler
 from steeple.v1.inference_pb2 import Timings
@@ -13,8 +14,14 @@ from steeple.v1.inference_pb2 import Timings
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 DURATIONS = [field.name for field in Timings.DESCRIPTOR.fields if field.name.endswith("_seconds")]
 FIRST_TOKEN = "time_to_first_token_seconds"
+Core = Scheduler | EncoderScheduler
 # Name, help, and how to read it. A name that ends in _total is a counter.
-PER_WORKER: list[tuple[str, str, Callable[[Replica], int]]] = [
+PER_MODEL: list[tuple[str, str, Callable[[Core], int]]] = [
+    ("waiting_requests", "Requests that no worker has yet.", lambda core: len(core.waiting)),
+    ("waiting_tokens", "Their tokens.", lambda core: core.waiting.num_tokens),
+    ("workers", "Attached workers.", lambda core: len(core.replicas)),
+]
+PER_WORKER: list[tuple[str, str, Callable[[Replica | EncoderReplica], int]]] = [
     ("running_requests", "Requests prefilling or decoding.", lambda r: r.num_requests - r.num_paused),
     ("paused_requests", "Requests that sat out the last decode.", lambda r: r.num_paused),
     ("kv_used_blocks", "KV blocks that requests hold.", lambda r: r.pool.num_used),
@@ -31,38 +38,54 @@ PER_WORKER: list[tuple[str, str, Callable[[Replica], int]]] = [
 
 
 class Metrics:
-    def __init__(self, registry: CollectorRegistry, core: Scheduler, dropped_records: Callable[[], int]) -> None:
-        self._core, self._dropped_records = core, dropped_records
-        self._finished = Counter("steeple_requests", "Requests ended.", ["finish_reason"], registry=registry)
-        for reason in ("stop", "length", "abort", "error"):
-            self._finished.labels(reason)
+    def __init__(self, registry: CollectorRegistry, core: Core | None, dropped_records: Callable[[], int]) -> None:
+        """`core` is watched without a model's name."""
+        self._models: dict[Core, str] = {core: ""} if core else {}
+        self._dropped_records = dropped_records
+        self._finished = Counter("steeple_requests", "Requests ended.", ["model", "finish_reason"], registry=registry)
         self._histograms = {
-            name: Histogram(f"steeple_{name}", "From the timing record.", buckets=BUCKETS, registry=registry)
+            name: Histogram(f"steeple_{name}", "From the timing record.", ["model"], buckets=BUCKETS, registry=registry)
             for name in (*DURATIONS, FIRST_TOKEN)
         }
         registry.register(self)  # type: ignore[arg-type, unused-ignore]
 
+    def watch(self, core: Core, model: str) -> None:
+        self._models[core] = model
+        # A rate misses whatever a series counted before its first scrape, so each starts at 0.
+        for reason in ("stop", "length", "abort", "error"):
+            self._finished.labels(model, reason)
+        for histogram in self._histograms.values():
+            histogram.labels(model)
+
+    def forget(self, core: Core) -> None:
+        del self._models[core]
+
     def observe(self, record: dict[str, Any]) -> None:
-        self._finished.labels(record["finish_reason"]).inc()
+        model = record["model"] or ""
+        self._finished.labels(model, record["finish_reason"]).inc()
         for name in DURATIONS:
             if record[name] is not None:
-                self._histograms[name].observe(record[name])
+                self._histograms[name].labels(model).observe(record[name])
         if record["num_generation_tokens"]:
             phases = "gateway_time_seconds", "queued_time_seconds", "prefill_time_seconds"
-            self._histograms[FIRST_TOKEN].observe(sum(record[name] for name in phases))
+            self._histograms[FIRST_TOKEN].labels(model).observe(sum(record[name] for name in phases))
 
     def collect(self) -> Iterator[Metric]:
         """Runs on the scraper's thread, so it copies what it iterates over."""
-        replicas, waiting = list(self._core.replicas.values()), self._core.waiting
-        yield GaugeMetricFamily("steeple_waiting_requests", "Requests that no worker has yet.", len(waiting))
-        yield GaugeMetricFamily("steeple_waiting_tokens", "Their tokens.", waiting.num_tokens)
-        yield GaugeMetricFamily("steeple_workers", "Attached workers.", len(replicas))
+        cores = list(self._models.items())
+        for name, description, read_core in PER_MODEL:
+            gauge = GaugeMetricFamily(f"steeple_{name}", description, labels=["model"])
+            # With no model, a series without a name says so: an alert on 0 workers must still fire.
+            for model in sorted({model for _, model in cores}) or [""]:
+                gauge.add_metric([model], sum(read_core(core) for core, its_model in cores if its_model == model))
+            yield gauge
         yield CounterMetricFamily(
             "steeple_dropped_records", "Records that the disk did not take.", self._dropped_records()
         )
         for name, description, read in PER_WORKER:
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = kind(f"steeple_{name}", description, labels=["worker"])
-            for replica in replicas:
-                family.add_metric([replica.id], read(replica))
+            family = kind(f"steeple_{name}", description, labels=["model", "worker"])
+            for core, model in cores:
+                for worker, replica in core.replicas.copy().items():
+                    family.add_metric([model, worker], read(replica))
             yield family

@@ -4,6 +4,7 @@ from typing import Any
 
 from prometheus_client import REGISTRY
 
+from scheduler_svc.core.encoding import Job
 from scheduler_svc.core.request import End, Request
 from scheduler_svc.core.scheduler import Scheduler
 from scheduler_svc.metrics import Metrics
@@ -16,18 +17,25 @@ from steeple.common.tracing import open_tracer
 
 
 class Recorder:
-    def __init__(self, settings: SchedulerSettings, core: Scheduler) -> None:
+    def __init__(self, settings: SchedulerSettings, core: Scheduler | None = None) -> None:
         self.step_trace = StepTrace(settings.step_trace) if settings.step_trace else None
         self._timing_log = TimingLog(settings.perf_log_dir)
-        self._metrics = Metrics(REGISTRY, core, lambda: self._timing_log.dropped)
+        self.metrics = Metrics(REGISTRY, core, lambda: self._timing_log.dropped)
         self._tracer = open_tracer("scheduler")
 
     def finished(
-        self, request: Request, end: End, num_generated: int, traceparent: str, key: int | None = None, attempt: int = 0
+        self,
+        request: Request | Job,
+        end: End,
+        num_generated: int,
+        traceparent: str,
+        key: int | None = None,
+        attempt: int = 0,
+        model: str = "",
     ) -> dict[str, Any]:
-        record = timing_record(request, end, num_generated, trace_id_of(traceparent), key, attempt)
+        record = timing_record(request, end, num_generated, trace_id_of(traceparent), key, attempt, model)
         self._timing_log.write(record)
-        self._metrics.observe(record)
+        self.metrics.observe(record)
         if self._tracer:
             emit_spans(self._tracer, traceparent, request.timeline, record)
         return record

@@ -9,10 +9,10 @@ from urllib.parse import unquote
 import grpc
 import structlog
 
-from scheduler_svc.core.scheduler import Scheduler
-from scheduler_svc.dispatcher import ORPHAN_SECONDS, Dispatcher
+from scheduler_svc.base_dispatcher import ORPHAN_SECONDS
 from scheduler_svc.fleet import Fleet
 from scheduler_svc.recorder import Recorder
+from scheduler_svc.revisions import Revisions, revision_of
 from scheduler_svc.session import Session as GatewaySession
 from scheduler_svc.settings import SchedulerSettings
 from steeple.common.ports import join_address
@@ -28,22 +28,18 @@ TICK_SECONDS = 0.5
 
 class SchedulerService(SchedulerServiceServicer):
     def __init__(self, settings: SchedulerSettings) -> None:
-        core = Scheduler(settings.core_config())
-        self.recorder = Recorder(settings, core)
-        self.dispatcher = Dispatcher(core, self.recorder)
-        self.fleet = Fleet(settings, self.dispatcher, self._fleet_changed)
+        self.recorder = Recorder(settings)
+        self.revisions = Revisions(settings.core_config(), self.recorder)
+        self.fleet = Fleet(settings, self.revisions, self._fleet_changed)
         self.sessions: set[GatewaySession] = set()
         self.draining = False
-        self._model_told = False
 
     async def Session(self, requests: AsyncIterator[pb.SessionRequest], context: Context) -> None:
         if self.draining:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the scheduler is shutting down")
         session = GatewaySession()
         self.sessions.add(session)
-        session.tell(
-            pb.SessionResponse(model=self.fleet.model if self._model_told else None, capacity=self._capacity())
-        )
+        session.tell(*self._capacity())
 
         async def send() -> None:
             while True:
@@ -51,32 +47,28 @@ class SchedulerService(SchedulerServiceServicer):
 
         async def receive() -> None:
             async for message in requests:
-                # The gateway had not yet heard of the drain. It submits them again to the next scheduler.
-                if message.HasField("call") and not self.draining:
-                    self.dispatcher.submit(session, message.call)
-                for ending in message.endings:
-                    self.dispatcher.end(session, ending)
-                self.dispatcher.dispatch()
-                if message.HasField("call"):
-                    self.dispatcher.hurry(sum(len(prompt.choices) for prompt in message.call.prompts))
+                self._handle(session, message)
 
         try:
             await first_of(send(), receive(), session.overflowed.wait())
         finally:
             self.sessions.remove(session)
-            self.dispatcher.end_session(session)
-            self.dispatcher.dispatch()
+            for revision in self.revisions:
+                revision.dispatcher.end_session(session)
+                revision.dispatcher.dispatch()
 
     async def Announce(self, request: pb.AnnounceRequest, context: Context) -> pb.AnnounceResponse:
         if self.draining:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the scheduler is shutting down")
-        if reason := self.fleet.mismatch(request.model):
+        request.model.revision = revision_of(request.model)
+        precedence = self.revisions.precedence_of(request)
+        if reason := self.revisions.refusal(request, precedence):
             log.warning("worker_refused", worker=request.worker_id, reason=reason)
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, reason)
         # A peer reads "ipv4:10.0.0.1:4242" or "ipv6:%5B::1%5D:4242".
         caller = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
-        self.fleet.attach(request, join_address(request.host or caller, request.port))
-        return pb.AnnounceResponse()
+        self.fleet.attach(request, precedence, join_address(request.host or caller, request.port))
+        return pb.AnnounceResponse(precedence=precedence)
 
     async def GetFleet(self, request: pb.GetFleetRequest, context: Context) -> pb.GetFleetResponse:
         return pb.GetFleetResponse(status=self.fleet.status())
@@ -85,32 +77,55 @@ class SchedulerService(SchedulerServiceServicer):
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self.fleet.drop_hung_workers()
-            self.dispatcher.record_orphans(0 if self.draining else ORPHAN_SECONDS)
-            self.dispatcher.deliver(self.dispatcher.core.expire(monotonic()))
-            self.dispatcher.dispatch()
+            for revision in self.revisions:
+                dispatcher = revision.dispatcher
+                dispatcher.record_orphans(0 if self.draining else ORPHAN_SECONDS)
+                dispatcher.deliver(dispatcher.core.expire(monotonic()))
+                dispatcher.dispatch()
+            if self.revisions.forget_unused():
+                self._fleet_changed()
 
     async def drain(self, timeout: float) -> None:
         self.draining = True
         self._fleet_changed()
-        tickets, replicas = self.dispatcher.tickets, self.dispatcher.core.replicas
-        await wait_until(lambda: not tickets or not replicas, timeout)
+        await wait_until(lambda: not any(each.dispatcher.tickets and each.replicas for each in self.revisions), timeout)
         await self.fleet.close()
         await wait_until(lambda: not any(s.sending or s.has_news.is_set() for s in self.sessions), 2)
         # The rest continue under the next scheduler, which will write their records.
-        self.dispatcher.record_orphans(0)
+        for revision in self.revisions:
+            revision.dispatcher.record_orphans(0)
 
-    def _capacity(self) -> pb.Capacity:
-        capacity = self.fleet.capacity()
-        capacity.ready &= not self.draining
-        capacity.draining = self.draining
-        return capacity
+    def _handle(self, session: GatewaySession, message: pb.SessionRequest) -> None:
+        call, dispatcher = message.call, None
+        # The gateway had not yet heard of the drain. It submits them again to the next scheduler.
+        if message.HasField("call") and not self.draining:
+            dispatcher = self.revisions.get(call.revision, call.model, call.kind).dispatcher
+            dispatcher.submit(session, call)
+        for revision in self.revisions:
+            for ending in message.endings:
+                revision.dispatcher.end(session, ending)
+            if message.endings or revision.dispatcher is dispatcher:
+                revision.dispatcher.dispatch()
+        if dispatcher:
+            dispatcher.hurry(sum(len(prompt.choices) for prompt in call.prompts))
+
+    def _capacity(self) -> tuple[pb.Capacity, list[pb.Model]]:
+        """With the models that it lists."""
+        each = [revision.capacity() for revision in self.revisions if revision.model]
+        capacity = pb.Capacity(
+            ready=any(revision.ready for revision in each) and not self.draining,
+            max_model_len=max((revision.max_model_len for revision in each), default=0),
+            draining=self.draining,
+            revisions=each,
+        )
+        return capacity, [revision.model for revision in self.revisions if revision.model]
 
     def _fleet_changed(self) -> None:
-        news = pb.SessionResponse(model=None if self._model_told else self.fleet.model, capacity=self._capacity())
-        self._model_told = self.fleet.model is not None
+        news = self._capacity()
         for session in self.sessions:
-            session.tell(news)
-        self.dispatcher.dispatch()
+            session.tell(*news)
+        for revision in self.revisions:
+            revision.dispatcher.dispatch()
 
 
 async def serve(settings: SchedulerSettings) -> None:

@@ -3,12 +3,14 @@
 import asyncio
 from array import array
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from scheduler_svc.core.encoding import Job
 from scheduler_svc.core.request import Request
 from scheduler_svc.core.timeline import Timeline
 from steeple.v1 import scheduler_pb2 as pb
-from steeple.v1.worker_pb2 import Sampling, TokenDetail
+from steeple.v1.worker_pb2 import EncoderInput, Sampling, TokenDetail
 
 # A gateway this far behind is cut off. It then submits its open streams again.
 MAX_PENDING_UPDATES = 200_000
@@ -20,15 +22,17 @@ BYTES_PER_MESSAGE = 1 << 20
 
 class Session:
     def __init__(self) -> None:
-        self.requests: dict[int, Request] = {}
         self.outbox = pb.SessionResponse()
         self.has_news = asyncio.Event()
         self.overflowed = asyncio.Event()
         self.sending = False
-        # Only details are counted, since the rest of an update is small.
+        # Only details and outputs are counted, since the rest of an update is small.
         self._outbox_bytes = 0
         # Closed messages, which go before the outbox. They wait as bytes, which take a fifth of the memory.
         self._backlog: deque[bytes] = deque()
+        # The revisions that it has been told of, and those that are yet to be sent, each in a message of its own.
+        self._told: set[str] = set()
+        self._untold: deque[pb.Model] = deque()
 
     def update(self, key: int, detail: TokenDetail | None = None) -> pb.Update:
         """A new entry in the outbox, to be filled in before the next one is made."""
@@ -44,16 +48,25 @@ class Session:
             self._outbox_bytes += detail.ByteSize()
         return update
 
-    def tell(self, news: pb.SessionResponse) -> None:
-        if news.HasField("capacity"):
-            self.outbox.ClearField("capacity")  # A merge would keep an earlier `ready`.
-        self.outbox.MergeFrom(news)
+    def add_outputs(self, key: int, outputs: dict[int, bytes]) -> pb.Update:
+        update = self.update(key)
+        update.outputs.update(outputs)
+        self._outbox_bytes += sum(map(len, outputs.values()))
+        return update
+
+    def tell(self, capacity: pb.Capacity, models: list[pb.Model]) -> None:
+        """`models` are those that the capacity lists."""
+        self._untold.extend(model for model in models if model.revision not in self._told)
+        self._told = {model.revision for model in models}
+        self.outbox.capacity.CopyFrom(capacity)
         self.has_news.set()
 
     async def next_message(self) -> pb.SessionResponse:
         self.sending = False
         await self.has_news.wait()
         self.sending = True
+        if self._untold:
+            return pb.SessionResponse(model=self._untold.popleft())
         if self._backlog:
             return pb.SessionResponse.FromString(self._backlog.popleft())
         self.has_news.clear()
@@ -77,6 +90,8 @@ class Ticket:
     seed: int = 0
     # How many schedulers had it before.
     attempt: int = 0
+    # An encoder's.
+    inputs: Sequence[EncoderInput] = ()
 
 
 def unpack(call: pb.Call, session: Session, now: float) -> dict[Request, Ticket]:
@@ -102,12 +117,25 @@ def unpack(call: pb.Call, session: Session, now: float) -> dict[Request, Ticket]
                 cache_salt=cache_salt,
                 grammar=grammar,
                 wants_prompt_logprobs=choice.wants_prompt_logprobs,
-                deadline=now + choice.timeout_seconds if choice.HasField("timeout_seconds") else None,
+                deadline=_deadline(choice, now),
             )
             tickets[request] = Ticket(
                 session, choice.key, sampling, call.awaits_ending, traceparent, choice.seed, choice.resumption.count
             )
     return tickets
+
+
+def unpack_job(call: pb.Call, session: Session, now: float) -> tuple[Job, Ticket]:
+    submission, inputs = call.job.submission, call.job.inputs
+    lengths = [len(each.token_ids) for each in inputs]
+    timeline, deadline = _timeline(submission, now), _deadline(submission, now)
+    job = Job(call.request_id, lengths, call.job.num_tokens, timeline, call.priority, deadline)
+    attempt = submission.resumption.count
+    return job, Ticket(session, submission.key, call.sampling, False, call.traceparent, attempt=attempt, inputs=inputs)
+
+
+def _deadline(submission: pb.Submission, now: float) -> float | None:
+    return now + submission.timeout_seconds if submission.HasField("timeout_seconds") else None
 
 
 def _timeline(submission: pb.Submission, now: float) -> Timeline:

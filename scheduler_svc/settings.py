@@ -24,8 +24,8 @@ class SchedulerSettings(ServiceSettings):
     )
     perf_log_dir: Path | None = flag(None, "Folder in which to append each request's timings to request_metrics.jsonl.")
     step_trace: Path | None = flag(None, "File in which to record every step, for Perfetto.")
-    max_waiting_requests: int = flag(Config.max_waiting_requests, "Most requests in the queue.", minimum=1)
-    max_waiting_tokens: int = flag(Config.max_waiting_tokens, "Most prompt tokens in the queue.", minimum=1)
+    max_waiting_requests: int = flag(Config.max_waiting_requests, "Most requests in each model's queue.", minimum=1)
+    max_waiting_tokens: int = flag(Config.max_waiting_tokens, "Most prompt tokens in each model's queue.", minimum=1)
     worker_timeout: float = flag(
         Config.worker_timeout, "Seconds that a request waits for a worker to exist.", minimum=0
     )

@@ -2,7 +2,9 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
+from scheduler_svc.core.encoding import Batch
 from scheduler_svc.core.plan import Plan
 from steeple.common.line_writer import LineWriter
 from steeple.common.settings import StartupError
@@ -33,14 +35,23 @@ class StepTrace:
                 plan.sequences[split:], plan.starts[split:], plan.counts[split:], strict=True
             )
         ]
-        span = {"ph": "X", "ts": round(started * 1e6), "dur": round(ended * 1e6) - round(started * 1e6)}
-        for track, size, more in (("prefill", sum(plan.counts[split:]), {"chunks": chunks}), ("decode", split, {})):
-            if size:
-                args = {"worker": worker, "step": plan.step, "tokens": size, **more}
-                self._writer.put(json.dumps({"name": track, "tid": TRACKS[track], **span, "args": args}))
+        if chunks:
+            self._put("prefill", worker, plan.step, started, ended, tokens=sum(plan.counts[split:]), chunks=chunks)
+        if split:
+            self._put("decode", worker, plan.step, started, ended, tokens=split)
+
+    def add_batch(self, worker: str, batch: Batch, started: float, ended: float) -> None:
+        """An encoder's inputs count as prefills."""
+        chunks = [{"request_id": job.id, "input": index, "tokens": job.lengths[index]} for job, index in batch.inputs]
+        self._put("prefill", worker, batch.step, started, ended, tokens=batch.work().prefill_tokens, chunks=chunks)
 
     def close(self) -> None:
         self._writer.close()
+
+    def _put(self, track: str, worker: str, step: int, started: float, ended: float, **more: Any) -> None:
+        span = {"ph": "X", "ts": round(started * 1e6), "dur": round(ended * 1e6) - round(started * 1e6)}
+        args = {"worker": worker, "step": step, **more}
+        self._writer.put(json.dumps({"name": track, "tid": TRACKS[track], **span, "args": args}))
 
     def _begin(self) -> None:
         if self._path.is_file() and self._path.stat().st_size:

@@ -8,6 +8,7 @@ from typing import Any
 
 import structlog
 
+from scheduler_svc.core.encoding import Job
 from scheduler_svc.core.request import End, Request
 from steeple.common.line_writer import LineWriter
 from steeple.common.settings import StartupError
@@ -28,7 +29,13 @@ REASONS = {
 
 
 def timing_record(
-    request: Request, end: End, num_generated: int, trace_id: str | None, key: int | None = None, attempt: int = 0
+    request: Request | Job,
+    end: End,
+    num_generated: int,
+    trace_id: str | None,
+    key: int | None = None,
+    attempt: int = 0,
+    model: str = "",
 ) -> dict[str, Any]:
     timeline = request.timeline
     return {
@@ -50,6 +57,7 @@ def timing_record(
         "attempt": attempt,
         "num_draft_tokens": timeline.num_draft_tokens,
         "num_accepted_tokens": timeline.num_accepted_tokens,
+        "model": model or None,
     }
 
 

@@ -176,11 +176,12 @@ class WorkerService(WorkerServiceServicer):
         settings = self._settings
         async with internal_channel(settings.scheduler, settings) as channel:
             try:
-                await SchedulerServiceStub(channel).Announce(
+                answer = await SchedulerServiceStub(channel).Announce(
                     self._hello, timeout=30, metadata=internal_metadata(settings)
                 )
             except grpc.RpcError as error:
                 if error.code() in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENTICATED):
                     raise StartupError(f"the scheduler turned this worker away: {error.details()}") from None
                 return error.details() or error.code().name
+        self._hello.precedence = answer.precedence
         return None

@@ -86,6 +86,11 @@ class Replica:
     def step_started(self) -> float:
         return max(self.in_flight[0].issued, self.last_result)
 
+    @property
+    def expected_seconds(self) -> float:
+        """For the plan that it is running."""
+        return self.cost.predict(self.work(self.in_flight[0])) + self.in_flight[0].burst_seconds
+
     def work(self, plan: Plan) -> Work:
         return plan.work()
 

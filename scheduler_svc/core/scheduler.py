@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterator
 from heapq import nsmallest
 from typing import Protocol
 
+from scheduler_svc.core.bounds import NeverFitsError, check_room, overdue
+from scheduler_svc.core.bounds import QueueFullError as QueueFullError
 from scheduler_svc.core.config import Config, Limits
 from scheduler_svc.core.interleaved import FixedShapeReplica, InterleavedPolicy
 from scheduler_svc.core.mixed import MixedPolicy
@@ -19,14 +21,6 @@ from scheduler_svc.core.waiting import Lane, WaitingQueue
 class Policy(Protocol):
     def fill(self, plan: Plan, offers: Iterator[Request]) -> None:
         """Adds rows to the plan, admitting from `offers` in order."""
-
-
-class NeverFitsError(Exception):
-    pass
-
-
-class QueueFullError(Exception):
-    pass
 
 
 class Scheduler:
@@ -76,22 +70,11 @@ class Scheduler:
         for request in new:
             if self.replicas and not any(replica.can_serve(request) for replica in self.replicas.values()):
                 raise NeverFitsError(self._why_unservable(request))
-        config, queue = self.config, self.waiting
-        num_tokens = sum(len(request.tokens) for request in new)
-        if len(new) > config.max_waiting_requests or num_tokens > config.max_waiting_tokens:
-            raise NeverFitsError(
-                f"{len(new)} choices of {num_tokens} tokens in all exceed the whole queue, which holds "
-                f"{config.max_waiting_requests} requests and {config.max_waiting_tokens} tokens"
-            )
-        if new and (
-            len(queue) + len(new) > config.max_waiting_requests
-            or queue.num_tokens + num_tokens > config.max_waiting_tokens
-        ):
-            raise QueueFullError(f"the queue is full: {len(queue)} requests of {queue.num_tokens} tokens are waiting")
+        check_room(self.config, self.waiting, len(new), sum(len(request.tokens) for request in new))
         self._declined.clear()
         for request in requests:
             request.displaced = request.timeline.num_migrations > 0
-            queue.add(request)
+            self.waiting.add(request)
 
     def finish(self, request: Request, end: End, now: float, error: str = "") -> Output:
         """Ends a request in any state. Doing so again changes nothing."""
@@ -184,15 +167,8 @@ class Scheduler:
         ended = []
         running = [request for replica in self.replicas.values() for request in replica.requests]
         for request in (*running, *self.waiting):
-            if request.deadline is not None and now >= request.deadline:
-                ended.append(self.finish(request, End.DEADLINE, now, "the deadline passed"))
-            elif request not in stranded:
-                request.unservable_since = None
-            elif request.unservable_since is None:
-                request.unservable_since = now
-            elif now - request.unservable_since >= self.config.worker_timeout:
-                error = f"no worker could take the request for {self.config.worker_timeout:g} s"
-                ended.append(self.finish(request, End.NO_WORKER, now, error))
+            if reason := overdue(request, request in stranded, self.config, now):
+                ended.append(self.finish(request, reason[0], now, reason[1]))
         return ended
 
     def _fleet_changed(self) -> None:

@@ -16,13 +16,15 @@ from steeple.v1 import inference_pb2 as steeple_dot_v1_dot_inference__pb2
 from steeple.v1 import worker_pb2 as steeple_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asteeple/v1/scheduler.proto\x12\nsteeple.v1\x1a\x1asteeple/v1/inference.proto\x1a\x17steeple/v1/worker.proto\"[\n\x0eSessionRequest\x12\x1e\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x10.steeple.v1.Call\x12#\n\x07\x65ndings\x18\x02 \x03(\x0b\x32\x12.steeple.v1.EndingJ\x04\x08\x01\x10\x02\"\xcd\x01\n\x04\x43\x61ll\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12&\n\x08sampling\x18\x02 \x01(\x0b\x32\x14.steeple.v1.Sampling\x12\x10\n\x08priority\x18\x03 \x01(\x05\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12\x15\n\rawaits_ending\x18\x05 \x01(\x08\x12\x13\n\x0btraceparent\x18\x06 \x01(\t\x12\x12\n\nopen_ended\x18\x07 \x01(\x08\x12#\n\x07prompts\x18\x08 \x03(\x0b\x32\x12.steeple.v1.Prompt\"k\n\x06Prompt\x12$\n\x06tokens\x18\x01 \x01(\x0b\x32\x14.steeple.v1.TokenIds\x12\x12\n\nmax_tokens\x18\x02 \x01(\x05\x12\'\n\x07\x63hoices\x18\x03 \x03(\x0b\x32\x16.steeple.v1.Submission\"\xe4\x01\n\nSubmission\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\x11\n\tid_suffix\x18\x02 \x01(\t\x12\x0c\n\x04seed\x18\x03 \x01(\x06\x12\x1d\n\x15wants_prompt_logprobs\x18\x04 \x01(\x08\x12\x12\n\noutput_ids\x18\x05 \x03(\x05\x12\x17\n\x0f\x65lapsed_seconds\x18\x06 \x01(\x01\x12\x1c\n\x0ftimeout_seconds\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12*\n\nresumption\x18\x08 \x01(\x0b\x32\x16.steeple.v1.ResumptionB\x12\n\x10_timeout_seconds\"o\n\nResumption\x12\x19\n\x11submitted_seconds\x18\x01 \x01(\x01\x12\x1b\n\x13\x66irst_token_seconds\x18\x02 \x01(\x01\x12\x1a\n\x12last_token_seconds\x18\x03 \x01(\x01\x12\r\n\x05\x63ount\x18\x04 \x01(\x05\"S\n\x06\x45nding\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12(\n\x06reason\x18\x02 \x01(\x0e\x32\x18.steeple.v1.FinishReason\x12\x12\n\nnum_tokens\x18\x03 \x01(\x05\"\x80\x01\n\x0fSessionResponse\x12#\n\x07updates\x18\x01 \x03(\x0b\x32\x12.steeple.v1.Update\x12 \n\x05model\x18\x02 \x01(\x0b\x32\x11.steeple.v1.Model\x12&\n\x08\x63\x61pacity\x18\x03 \x01(\x0b\x32\x14.steeple.v1.Capacity\"\xdc\x01\n\x06Update\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\x15\n\x08token_id\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\'\n\x06\x64\x65tail\x18\x03 \x01(\x0b\x32\x17.steeple.v1.TokenDetail\x12/\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x18.steeple.v1.FinishReason\x12$\n\x07timings\x18\x05 \x01(\x0b\x32\x13.steeple.v1.Timings\x12\x12\n\nerror_code\x18\x06 \x01(\x05\x12\r\n\x05\x65rror\x18\x07 \x01(\tB\x0b\n\t_token_id\"B\n\x08\x43\x61pacity\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x15\n\rmax_model_len\x18\x02 \x01(\x05\x12\x10\n\x08\x64raining\x18\x03 \x01(\x08\"\xe0\x03\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\x05\x12\x15\n\reos_token_ids\x18\x04 \x03(\x05\x12\x16\n\x0etokenizer_json\x18\x05 \x01(\t\x12<\n\x0e\x63hat_templates\x18\x06 \x03(\x0b\x32$.steeple.v1.Model.ChatTemplatesEntry\x12<\n\x0especial_tokens\x18\x07 \x03(\x0b\x32$.steeple.v1.Model.SpecialTokensEntry\x12#\n\x04kind\x18\x08 \x01(\x0e\x32\x15.steeple.v1.ModelKind\x12\x0f\n\x07\x61liases\x18\t \x03(\t\x12$\n\x07\x65ncoder\x18\n \x01(\x0b\x32\x13.steeple.v1.Encoder\x12\x13\n\x0b\x63\x61ll_format\x18\x0b \x01(\t\x12\x18\n\x10reasoning_format\x18\x0c \x01(\t\x1a\x34\n\x12\x43hatTemplatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb1\x01\n\x07\x45ncoder\x12\x12\n\ndimensions\x18\x01 \x01(\x05\x12\x12\n\nnormalizes\x18\x02 \x01(\x08\x12\x31\n\x07prompts\x18\x03 \x03(\x0b\x32 .steeple.v1.Encoder.PromptsEntry\x12\x1b\n\x13\x64\x65\x66\x61ult_prompt_name\x18\x04 \x01(\t\x1a.\n\x0cPromptsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xca\x01\n\x0f\x41nnounceRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0c\n\x04port\x18\x03 \x01(\x05\x12 \n\x05model\x18\x04 \x01(\x0b\x32\x11.steeple.v1.Model\x12(\n\x06limits\x18\x05 \x01(\x0b\x32\x18.steeple.v1.WorkerLimits\x12*\n\x0btimed_steps\x18\x06 \x03(\x0b\x32\x15.steeple.v1.TimedStep\x12\x10\n\x08replaces\x18\x07 \x01(\x08\"\xc0\x01\n\x0cWorkerLimits\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\x05\x12\x14\n\x0cmax_num_seqs\x18\x03 \x01(\x05\x12\x1e\n\x16max_num_batched_tokens\x18\x04 \x01(\x05\x12\x12\n\nnum_blocks\x18\x05 \x01(\x05\x12\x14\n\x0c\x66ixed_shapes\x18\x06 \x01(\x08\x12\x15\n\rmax_batch_tkv\x18\x07 \x01(\x03\x12\x12\n\nspeculates\x18\x08 \x01(\x08\"0\n\tTimedStep\x12\x12\n\nnum_tokens\x18\x01 \x01(\x05\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"\x12\n\x10\x41nnounceResponse\"\x11\n\x0fGetFleetRequest\"A\n\x10GetFleetResponse\x12-\n\x06status\x18\x01 \x01(\x0b\x32\x1d.steeple.v1.GetStatusResponse2\xe8\x01\n\x10SchedulerService\x12\x46\n\x07Session\x12\x1a.steeple.v1.SessionRequest\x1a\x1b.steeple.v1.SessionResponse(\x01\x30\x01\x12\x45\n\x08\x41nnounce\x12\x1b.steeple.v1.AnnounceRequest\x1a\x1c.steeple.v1.AnnounceResponse\x12\x45\n\x08GetFleet\x12\x1b.steeple.v1.GetFleetRequest\x1a\x1c.steeple.v1.GetFleetResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asteeple/v1/scheduler.proto\x12\nsteeple.v1\x1a\x1asteeple/v1/inference.proto\x1a\x17steeple/v1/worker.proto\"[\n\x0eSessionRequest\x12\x1e\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x10.steeple.v1.Call\x12#\n\x07\x65ndings\x18\x02 \x03(\x0b\x32\x12.steeple.v1.EndingJ\x04\x08\x01\x10\x02\"\xb8\x02\n\x04\x43\x61ll\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12&\n\x08sampling\x18\x02 \x01(\x0b\x32\x14.steeple.v1.Sampling\x12\x10\n\x08priority\x18\x03 \x01(\x05\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12\x15\n\rawaits_ending\x18\x05 \x01(\x08\x12\x13\n\x0btraceparent\x18\x06 \x01(\t\x12\x12\n\nopen_ended\x18\x07 \x01(\x08\x12#\n\x07prompts\x18\x08 \x03(\x0b\x32\x12.steeple.v1.Prompt\x12\x10\n\x08revision\x18\t \x01(\t\x12\r\n\x05model\x18\n \x01(\t\x12#\n\x04kind\x18\x0b \x01(\x0e\x32\x15.steeple.v1.ModelKind\x12#\n\x03job\x18\x0c \x01(\x0b\x32\x16.steeple.v1.EncoderJob\"v\n\nEncoderJob\x12*\n\nsubmission\x18\x01 \x01(\x0b\x32\x16.steeple.v1.Submission\x12(\n\x06inputs\x18\x02 \x03(\x0b\x32\x18.steeple.v1.EncoderInput\x12\x12\n\nnum_tokens\x18\x03 \x01(\x05\"k\n\x06Prompt\x12$\n\x06tokens\x18\x01 \x01(\x0b\x32\x14.steeple.v1.TokenIds\x12\x12\n\nmax_tokens\x18\x02 \x01(\x05\x12\'\n\x07\x63hoices\x18\x03 \x03(\x0b\x32\x16.steeple.v1.Submission\"\xe4\x01\n\nSubmission\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\x11\n\tid_suffix\x18\x02 \x01(\t\x12\x0c\n\x04seed\x18\x03 \x01(\x06\x12\x1d\n\x15wants_prompt_logprobs\x18\x04 \x01(\x08\x12\x12\n\noutput_ids\x18\x05 \x03(\x05\x12\x17\n\x0f\x65lapsed_seconds\x18\x06 \x01(\x01\x12\x1c\n\x0ftimeout_seconds\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12*\n\nresumption\x18\x08 \x01(\x0b\x32\x16.steeple.v1.ResumptionB\x12\n\x10_timeout_seconds\"o\n\nResumption\x12\x19\n\x11submitted_seconds\x18\x01 \x01(\x01\x12\x1b\n\x13\x66irst_token_seconds\x18\x02 \x01(\x01\x12\x1a\n\x12last_token_seconds\x18\x03 \x01(\x01\x12\r\n\x05\x63ount\x18\x04 \x01(\x05\"f\n\x06\x45nding\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12(\n\x06reason\x18\x02 \x01(\x0e\x32\x18.steeple.v1.FinishReason\x12\x12\n\nnum_tokens\x18\x03 \x01(\x05\x12\x11\n\twithdrawn\x18\x04 \x01(\x08\"\x80\x01\n\x0fSessionResponse\x12#\n\x07updates\x18\x01 \x03(\x0b\x32\x12.steeple.v1.Update\x12 \n\x05model\x18\x02 \x01(\x0b\x32\x11.steeple.v1.Model\x12&\n\x08\x63\x61pacity\x18\x03 \x01(\x0b\x32\x14.steeple.v1.Capacity\"\xbe\x02\n\x06Update\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\x15\n\x08token_id\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\'\n\x06\x64\x65tail\x18\x03 \x01(\x0b\x32\x17.steeple.v1.TokenDetail\x12/\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x18.steeple.v1.FinishReason\x12$\n\x07timings\x18\x05 \x01(\x0b\x32\x13.steeple.v1.Timings\x12\x12\n\nerror_code\x18\x06 \x01(\x05\x12\r\n\x05\x65rror\x18\x07 \x01(\t\x12\x30\n\x07outputs\x18\x08 \x03(\x0b\x32\x1f.steeple.v1.Update.OutputsEntry\x1a.\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x42\x0b\n\t_token_id\"s\n\x08\x43\x61pacity\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x15\n\rmax_model_len\x18\x02 \x01(\x05\x12\x10\n\x08\x64raining\x18\x03 \x01(\x08\x12/\n\trevisions\x18\x04 \x03(\x0b\x32\x1c.steeple.v1.RevisionCapacity\"s\n\x10RevisionCapacity\x12\x10\n\x08revision\x18\x01 \x01(\t\x12\x12\n\nprecedence\x18\x02 \x01(\x03\x12\r\n\x05ready\x18\x03 \x01(\x08\x12\x15\n\rmax_model_len\x18\x04 \x01(\x05\x12\x13\n\x0bhas_workers\x18\x05 \x01(\x08\"\xf2\x03\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\x05\x12\x15\n\reos_token_ids\x18\x04 \x03(\x05\x12\x16\n\x0etokenizer_json\x18\x05 \x01(\t\x12<\n\x0e\x63hat_templates\x18\x06 \x03(\x0b\x32$.steeple.v1.Model.ChatTemplatesEntry\x12<\n\x0especial_tokens\x18\x07 \x03(\x0b\x32$.steeple.v1.Model.SpecialTokensEntry\x12#\n\x04kind\x18\x08 \x01(\x0e\x32\x15.steeple.v1.ModelKind\x12\x0f\n\x07\x61liases\x18\t \x03(\t\x12$\n\x07\x65ncoder\x18\n \x01(\x0b\x32\x13.steeple.v1.Encoder\x12\x13\n\x0b\x63\x61ll_format\x18\x0b \x01(\t\x12\x18\n\x10reasoning_format\x18\x0c \x01(\t\x12\x10\n\x08revision\x18\r \x01(\t\x1a\x34\n\x12\x43hatTemplatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb1\x01\n\x07\x45ncoder\x12\x12\n\ndimensions\x18\x01 \x01(\x05\x12\x12\n\nnormalizes\x18\x02 \x01(\x08\x12\x31\n\x07prompts\x18\x03 \x03(\x0b\x32 .steeple.v1.Encoder.PromptsEntry\x12\x1b\n\x13\x64\x65\x66\x61ult_prompt_name\x18\x04 \x01(\t\x1a.\n\x0cPromptsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xf2\x01\n\x0f\x41nnounceRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0c\n\x04port\x18\x03 \x01(\x05\x12 \n\x05model\x18\x04 \x01(\x0b\x32\x11.steeple.v1.Model\x12(\n\x06limits\x18\x05 \x01(\x0b\x32\x18.steeple.v1.WorkerLimits\x12*\n\x0btimed_steps\x18\x06 \x03(\x0b\x32\x15.steeple.v1.TimedStep\x12\x10\n\x08replaces\x18\x07 \x01(\x08\x12\x17\n\nprecedence\x18\x08 \x01(\x03H\x00\x88\x01\x01\x42\r\n\x0b_precedence\"\xc0\x01\n\x0cWorkerLimits\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\x05\x12\x14\n\x0cmax_num_seqs\x18\x03 \x01(\x05\x12\x1e\n\x16max_num_batched_tokens\x18\x04 \x01(\x05\x12\x12\n\nnum_blocks\x18\x05 \x01(\x05\x12\x14\n\x0c\x66ixed_shapes\x18\x06 \x01(\x08\x12\x15\n\rmax_batch_tkv\x18\x07 \x01(\x03\x12\x12\n\nspeculates\x18\x08 \x01(\x08\"0\n\tTimedStep\x12\x12\n\nnum_tokens\x18\x01 \x01(\x05\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"&\n\x10\x41nnounceResponse\x12\x12\n\nprecedence\x18\x01 \x01(\x03\"\x11\n\x0fGetFleetRequest\"A\n\x10GetFleetResponse\x12-\n\x06status\x18\x01 \x01(\x0b\x32\x1d.steeple.v1.GetStatusResponse2\xe8\x01\n\x10SchedulerService\x12\x46\n\x07Session\x12\x1a.steeple.v1.SessionRequest\x1a\x1b.steeple.v1.SessionResponse(\x01\x30\x01\x12\x45\n\x08\x41nnounce\x12\x1b.steeple.v1.AnnounceRequest\x1a\x1c.steeple.v1.AnnounceResponse\x12\x45\n\x08GetFleet\x12\x1b.steeple.v1.GetFleetRequest\x1a\x1c.steeple.v1.GetFleetResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'steeple.v1.scheduler_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
+  _globals['_UPDATE_OUTPUTSENTRY']._options = None
+  _globals['_UPDATE_OUTPUTSENTRY']._serialized_options = b'8\001'
   _globals['_MODEL_CHATTEMPLATESENTRY']._options = None
   _globals['_MODEL_CHATTEMPLATESENTRY']._serialized_options = b'8\001'
   _globals['_MODEL_SPECIALTOKENSENTRY']._options = None
@@ -32,43 +34,49 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_SESSIONREQUEST']._serialized_start=95
   _globals['_SESSIONREQUEST']._serialized_end=186
   _globals['_CALL']._serialized_start=189
-  _globals['_CALL']._serialized_end=394
-  _globals['_PROMPT']._serialized_start=396
-  _globals['_PROMPT']._serialized_end=503
-  _globals['_SUBMISSION']._serialized_start=506
-  _globals['_SUBMISSION']._serialized_end=734
-  _globals['_RESUMPTION']._serialized_start=736
-  _globals['_RESUMPTION']._serialized_end=847
-  _globals['_ENDING']._serialized_start=849
-  _globals['_ENDING']._serialized_end=932
-  _globals['_SESSIONRESPONSE']._serialized_start=935
-  _globals['_SESSIONRESPONSE']._serialized_end=1063
-  _globals['_UPDATE']._serialized_start=1066
-  _globals['_UPDATE']._serialized_end=1286
-  _globals['_CAPACITY']._serialized_start=1288
-  _globals['_CAPACITY']._serialized_end=1354
-  _globals['_MODEL']._serialized_start=1357
-  _globals['_MODEL']._serialized_end=1837
-  _globals['_MODEL_CHATTEMPLATESENTRY']._serialized_start=1731
-  _globals['_MODEL_CHATTEMPLATESENTRY']._serialized_end=1783
-  _globals['_MODEL_SPECIALTOKENSENTRY']._serialized_start=1785
-  _globals['_MODEL_SPECIALTOKENSENTRY']._serialized_end=1837
-  _globals['_ENCODER']._serialized_start=1840
-  _globals['_ENCODER']._serialized_end=2017
-  _globals['_ENCODER_PROMPTSENTRY']._serialized_start=1971
-  _globals['_ENCODER_PROMPTSENTRY']._serialized_end=2017
-  _globals['_ANNOUNCEREQUEST']._serialized_start=2020
-  _globals['_ANNOUNCEREQUEST']._serialized_end=2222
-  _globals['_WORKERLIMITS']._serialized_start=2225
-  _globals['_WORKERLIMITS']._serialized_end=2417
-  _globals['_TIMEDSTEP']._serialized_start=2419
-  _globals['_TIMEDSTEP']._serialized_end=2467
-  _globals['_ANNOUNCERESPONSE']._serialized_start=2469
-  _globals['_ANNOUNCERESPONSE']._serialized_end=2487
-  _globals['_GETFLEETREQUEST']._serialized_start=2489
-  _globals['_GETFLEETREQUEST']._serialized_end=2506
-  _globals['_GETFLEETRESPONSE']._serialized_start=2508
-  _globals['_GETFLEETRESPONSE']._serialized_end=2573
-  _globals['_SCHEDULERSERVICE']._serialized_start=2576
-  _globals['_SCHEDULERSERVICE']._serialized_end=2808
+  _globals['_CALL']._serialized_end=501
+  _globals['_ENCODERJOB']._serialized_start=503
+  _globals['_ENCODERJOB']._serialized_end=621
+  _globals['_PROMPT']._serialized_start=623
+  _globals['_PROMPT']._serialized_end=730
+  _globals['_SUBMISSION']._serialized_start=733
+  _globals['_SUBMISSION']._serialized_end=961
+  _globals['_RESUMPTION']._serialized_start=963
+  _globals['_RESUMPTION']._serialized_end=1074
+  _globals['_ENDING']._serialized_start=1076
+  _globals['_ENDING']._serialized_end=1178
+  _globals['_SESSIONRESPONSE']._serialized_start=1181
+  _globals['_SESSIONRESPONSE']._serialized_end=1309
+  _globals['_UPDATE']._serialized_start=1312
+  _globals['_UPDATE']._serialized_end=1630
+  _globals['_UPDATE_OUTPUTSENTRY']._serialized_start=1571
+  _globals['_UPDATE_OUTPUTSENTRY']._serialized_end=1617
+  _globals['_CAPACITY']._serialized_start=1632
+  _globals['_CAPACITY']._serialized_end=1747
+  _globals['_REVISIONCAPACITY']._serialized_start=1749
+  _globals['_REVISIONCAPACITY']._serialized_end=1864
+  _globals['_MODEL']._serialized_start=1867
+  _globals['_MODEL']._serialized_end=2365
+  _globals['_MODEL_CHATTEMPLATESENTRY']._serialized_start=2259
+  _globals['_MODEL_CHATTEMPLATESENTRY']._serialized_end=2311
+  _globals['_MODEL_SPECIALTOKENSENTRY']._serialized_start=2313
+  _globals['_MODEL_SPECIALTOKENSENTRY']._serialized_end=2365
+  _globals['_ENCODER']._serialized_start=2368
+  _globals['_ENCODER']._serialized_end=2545
+  _globals['_ENCODER_PROMPTSENTRY']._serialized_start=2499
+  _globals['_ENCODER_PROMPTSENTRY']._serialized_end=2545
+  _globals['_ANNOUNCEREQUEST']._serialized_start=2548
+  _globals['_ANNOUNCEREQUEST']._serialized_end=2790
+  _globals['_WORKERLIMITS']._serialized_start=2793
+  _globals['_WORKERLIMITS']._serialized_end=2985
+  _globals['_TIMEDSTEP']._serialized_start=2987
+  _globals['_TIMEDSTEP']._serialized_end=3035
+  _globals['_ANNOUNCERESPONSE']._serialized_start=3037
+  _globals['_ANNOUNCERESPONSE']._serialized_end=3075
+  _globals['_GETFLEETREQUEST']._serialized_start=3077
+  _globals['_GETFLEETREQUEST']._serialized_end=3094
+  _globals['_GETFLEETRESPONSE']._serialized_start=3096
+  _globals['_GETFLEETRESPONSE']._serialized_end=3161
+  _globals['_SCHEDULERSERVICE']._serialized_start=3164
+  _globals['_SCHEDULERSERVICE']._serialized_end=3396
 # @@protoc_insertion_point(module_scope)

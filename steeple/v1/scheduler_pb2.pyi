@@ -16,7 +16,7 @@ class SessionRequest(_message.Message):
     def __init__(self, call: _Optional[_Union[Call, _Mapping]] = ..., endings: _Optional[_Iterable[_Union[Ending, _Mapping]]] = ...) -> None: ...
 
 class Call(_message.Message):
-    __slots__ = ("request_id", "sampling", "priority", "cache_salt", "awaits_ending", "traceparent", "open_ended", "prompts")
+    __slots__ = ("request_id", "sampling", "priority", "cache_salt", "awaits_ending", "traceparent", "open_ended", "prompts", "revision", "model", "kind", "job")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
@@ -25,6 +25,10 @@ class Call(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     OPEN_ENDED_FIELD_NUMBER: _ClassVar[int]
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     sampling: _worker_pb2.Sampling
     priority: int
@@ -33,7 +37,21 @@ class Call(_message.Message):
     traceparent: str
     open_ended: bool
     prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
-    def __init__(self, request_id: _Optional[str] = ..., sampling: _Optional[_Union[_worker_pb2.Sampling, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., awaits_ending: bool = ..., traceparent: _Optional[str] = ..., open_ended: bool = ..., prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ...) -> None: ...
+    revision: str
+    model: str
+    kind: _inference_pb2.ModelKind
+    job: EncoderJob
+    def __init__(self, request_id: _Optional[str] = ..., sampling: _Optional[_Union[_worker_pb2.Sampling, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., awaits_ending: bool = ..., traceparent: _Optional[str] = ..., open_ended: bool = ..., prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., revision: _Optional[str] = ..., model: _Optional[str] = ..., kind: _Optional[_Union[_inference_pb2.ModelKind, str]] = ..., job: _Optional[_Union[EncoderJob, _Mapping]] = ...) -> None: ...
+
+class EncoderJob(_message.Message):
+    __slots__ = ("submission", "inputs", "num_tokens")
+    SUBMISSION_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    NUM_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    submission: Submission
+    inputs: _containers.RepeatedCompositeFieldContainer[_worker_pb2.EncoderInput]
+    num_tokens: int
+    def __init__(self, submission: _Optional[_Union[Submission, _Mapping]] = ..., inputs: _Optional[_Iterable[_Union[_worker_pb2.EncoderInput, _Mapping]]] = ..., num_tokens: _Optional[int] = ...) -> None: ...
 
 class Prompt(_message.Message):
     __slots__ = ("tokens", "max_tokens", "choices")
@@ -78,14 +96,16 @@ class Resumption(_message.Message):
     def __init__(self, submitted_seconds: _Optional[float] = ..., first_token_seconds: _Optional[float] = ..., last_token_seconds: _Optional[float] = ..., count: _Optional[int] = ...) -> None: ...
 
 class Ending(_message.Message):
-    __slots__ = ("key", "reason", "num_tokens")
+    __slots__ = ("key", "reason", "num_tokens", "withdrawn")
     KEY_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     NUM_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    WITHDRAWN_FIELD_NUMBER: _ClassVar[int]
     key: int
     reason: _inference_pb2.FinishReason
     num_tokens: int
-    def __init__(self, key: _Optional[int] = ..., reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., num_tokens: _Optional[int] = ...) -> None: ...
+    withdrawn: bool
+    def __init__(self, key: _Optional[int] = ..., reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., num_tokens: _Optional[int] = ..., withdrawn: bool = ...) -> None: ...
 
 class SessionResponse(_message.Message):
     __slots__ = ("updates", "model", "capacity")
@@ -98,7 +118,14 @@ class SessionResponse(_message.Message):
     def __init__(self, updates: _Optional[_Iterable[_Union[Update, _Mapping]]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ...) -> None: ...
 
 class Update(_message.Message):
-    __slots__ = ("key", "token_id", "detail", "finish_reason", "timings", "error_code", "error")
+    __slots__ = ("key", "token_id", "detail", "finish_reason", "timings", "error_code", "error", "outputs")
+    class OutputsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
     KEY_FIELD_NUMBER: _ClassVar[int]
     TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
@@ -106,6 +133,7 @@ class Update(_message.Message):
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
     ERROR_CODE_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     key: int
     token_id: int
     detail: _worker_pb2.TokenDetail
@@ -113,20 +141,37 @@ class Update(_message.Message):
     timings: _inference_pb2.Timings
     error_code: int
     error: str
-    def __init__(self, key: _Optional[int] = ..., token_id: _Optional[int] = ..., detail: _Optional[_Union[_worker_pb2.TokenDetail, _Mapping]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., timings: _Optional[_Union[_inference_pb2.Timings, _Mapping]] = ..., error_code: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
+    outputs: _containers.ScalarMap[int, bytes]
+    def __init__(self, key: _Optional[int] = ..., token_id: _Optional[int] = ..., detail: _Optional[_Union[_worker_pb2.TokenDetail, _Mapping]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., timings: _Optional[_Union[_inference_pb2.Timings, _Mapping]] = ..., error_code: _Optional[int] = ..., error: _Optional[str] = ..., outputs: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class Capacity(_message.Message):
-    __slots__ = ("ready", "max_model_len", "draining")
+    __slots__ = ("ready", "max_model_len", "draining", "revisions")
     READY_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
+    REVISIONS_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     max_model_len: int
     draining: bool
-    def __init__(self, ready: bool = ..., max_model_len: _Optional[int] = ..., draining: bool = ...) -> None: ...
+    revisions: _containers.RepeatedCompositeFieldContainer[RevisionCapacity]
+    def __init__(self, ready: bool = ..., max_model_len: _Optional[int] = ..., draining: bool = ..., revisions: _Optional[_Iterable[_Union[RevisionCapacity, _Mapping]]] = ...) -> None: ...
+
+class RevisionCapacity(_message.Message):
+    __slots__ = ("revision", "precedence", "ready", "max_model_len", "has_workers")
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    PRECEDENCE_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
+    HAS_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    revision: str
+    precedence: int
+    ready: bool
+    max_model_len: int
+    has_workers: bool
+    def __init__(self, revision: _Optional[str] = ..., precedence: _Optional[int] = ..., ready: bool = ..., max_model_len: _Optional[int] = ..., has_workers: bool = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "fingerprint", "vocab_size", "eos_token_ids", "tokenizer_json", "chat_templates", "special_tokens", "kind", "aliases", "encoder", "call_format", "reasoning_format")
+    __slots__ = ("name", "fingerprint", "vocab_size", "eos_token_ids", "tokenizer_json", "chat_templates", "special_tokens", "kind", "aliases", "encoder", "call_format", "reasoning_format", "revision")
     class ChatTemplatesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -153,6 +198,7 @@ class Model(_message.Message):
     ENCODER_FIELD_NUMBER: _ClassVar[int]
     CALL_FORMAT_FIELD_NUMBER: _ClassVar[int]
     REASONING_FORMAT_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
     name: str
     fingerprint: str
     vocab_size: int
@@ -165,7 +211,8 @@ class Model(_message.Message):
     encoder: Encoder
     call_format: str
     reasoning_format: str
-    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., tokenizer_json: _Optional[str] = ..., chat_templates: _Optional[_Mapping[str, str]] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., kind: _Optional[_Union[_inference_pb2.ModelKind, str]] = ..., aliases: _Optional[_Iterable[str]] = ..., encoder: _Optional[_Union[Encoder, _Mapping]] = ..., call_format: _Optional[str] = ..., reasoning_format: _Optional[str] = ...) -> None: ...
+    revision: str
+    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., tokenizer_json: _Optional[str] = ..., chat_templates: _Optional[_Mapping[str, str]] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., kind: _Optional[_Union[_inference_pb2.ModelKind, str]] = ..., aliases: _Optional[_Iterable[str]] = ..., encoder: _Optional[_Union[Encoder, _Mapping]] = ..., call_format: _Optional[str] = ..., reasoning_format: _Optional[str] = ..., revision: _Optional[str] = ...) -> None: ...
 
 class Encoder(_message.Message):
     __slots__ = ("dimensions", "normalizes", "prompts", "default_prompt_name")
@@ -187,7 +234,7 @@ class Encoder(_message.Message):
     def __init__(self, dimensions: _Optional[int] = ..., normalizes: bool = ..., prompts: _Optional[_Mapping[str, str]] = ..., default_prompt_name: _Optional[str] = ...) -> None: ...
 
 class AnnounceRequest(_message.Message):
-    __slots__ = ("worker_id", "host", "port", "model", "limits", "timed_steps", "replaces")
+    __slots__ = ("worker_id", "host", "port", "model", "limits", "timed_steps", "replaces", "precedence")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
@@ -195,6 +242,7 @@ class AnnounceRequest(_message.Message):
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     TIMED_STEPS_FIELD_NUMBER: _ClassVar[int]
     REPLACES_FIELD_NUMBER: _ClassVar[int]
+    PRECEDENCE_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     host: str
     port: int
@@ -202,7 +250,8 @@ class AnnounceRequest(_message.Message):
     limits: WorkerLimits
     timed_steps: _containers.RepeatedCompositeFieldContainer[TimedStep]
     replaces: bool
-    def __init__(self, worker_id: _Optional[str] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., limits: _Optional[_Union[WorkerLimits, _Mapping]] = ..., timed_steps: _Optional[_Iterable[_Union[TimedStep, _Mapping]]] = ..., replaces: bool = ...) -> None: ...
+    precedence: int
+    def __init__(self, worker_id: _Optional[str] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., limits: _Optional[_Union[WorkerLimits, _Mapping]] = ..., timed_steps: _Optional[_Iterable[_Union[TimedStep, _Mapping]]] = ..., replaces: bool = ..., precedence: _Optional[int] = ...) -> None: ...
 
 class WorkerLimits(_message.Message):
     __slots__ = ("device", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_blocks", "fixed_shapes", "max_batch_tkv", "speculates")
@@ -233,8 +282,10 @@ class TimedStep(_message.Message):
     def __init__(self, num_tokens: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class AnnounceResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("precedence",)
+    PRECEDENCE_FIELD_NUMBER: _ClassVar[int]
+    precedence: int
+    def __init__(self, precedence: _Optional[int] = ...) -> None: ...
 
 class GetFleetRequest(_message.Message):
     __slots__ = ()

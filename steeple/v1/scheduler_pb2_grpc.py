@@ -44,7 +44,7 @@ class SchedulerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Announce(self, request, context):
-        """A worker asks to be called at its WorkerService. One with another model gets FAILED_PRECONDITION.
+        """A worker asks to be called at its WorkerService. One whose model's name is taken gets FAILED_PRECONDITION.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -128,7 +128,7 @@ def test_a_new_worker_takes_queued_work_and_a_stranger_is_turned_away(stack):
         newcomer = stack.add_fake_worker(limits={"device": "spyre-eager", "fixed_shapes": True})
         assert queued.result().timings.worker == f"fake-{newcomer.process.pid}"
     strangers = {
-        "not other": {"name": "other"},
+        "the name tiny already": {"name": "other", "aliases": ["tiny"]},
         "other weights": {"fingerprint": "x"},
         "another tokenizer": {"eos_token_ids": [5]},
     }

@@ -29,7 +29,8 @@ class ForgetfulScheduler(SchedulerServiceServicer):
         self.endings, self.error = [], ""
 
     def Session(self, requests, context):
-        yield pb.SessionResponse(model=tiny_model(), capacity=pb.Capacity(ready=True, max_model_len=512))
+        capacity = pb.Capacity(ready=True, revisions=[pb.RevisionCapacity(ready=True, max_model_len=512)])
+        yield pb.SessionResponse(model=tiny_model(), capacity=capacity)
         for message in requests:
             for prompt in message.call.prompts:
                 updates = [pb.Update(key=choice.key, token_id=token) for choice in prompt.choices for token in b"a.b"]

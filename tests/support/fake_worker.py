@@ -2,14 +2,19 @@
 
 A request named in the `scripts` folder says the tokens in that file. One whose id starts with "poison" kills the
 process, and one whose id starts with "hang" blocks its step for ever. With `queued`, steps run beside the main
-thread, as on a GPU.
+thread, as on a GPU. `weights` makes another revision, whose outputs differ.
+
+A model with an `encoder` gets the model-free encoder, whose steps take `token_seconds` a token. If `fragile`, it
+dies of an input with the token POISON and refuses one with REFUSED.
 """
 
 import json
 import os
+import struct
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import structlog
@@ -18,17 +23,18 @@ from steeple.common.logs import configure_logging
 from steeple.v1.scheduler_pb2 import AnnounceRequest, WorkerLimits
 from steeple.v1.worker_pb2 import ExecuteResponse
 from tests.support import tokenizers
-from tests.support.model_free import ModelFreeWorker
+from tests.support.model_free import ModelFreeWorker, expected_vector
 from worker_svc import service
 from worker_svc.service import WorkerService
 from worker_svc.settings import WorkerSettings
 
 LIMITS = {"device": "cpu", "max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 128, "num_blocks": 33}
+POISON, REFUSED = 0, 7
 
 
 class ScriptedWorker(ModelFreeWorker):
     def __init__(self, limits, options, may_go_on):
-        super().__init__(limits)
+        super().__init__(limits, options.get("weights", 0))
         self.may_go_on = may_go_on
         self.options, self.device, self.last = options, ThreadPoolExecutor(1), None
 
@@ -77,22 +83,51 @@ class ScriptedWorker(ModelFreeWorker):
         return self.last
 
 
+def encode(model, limits, options, plan):
+    lengths = [len(each.token_ids) for each in plan.inputs]
+    assert 0 < min(lengths) <= max(lengths) <= limits.max_model_len and len(lengths) <= limits.max_num_seqs
+    assert len(lengths) == 1 or sum(lengths) <= limits.max_num_batched_tokens
+    seconds = options.get("step_seconds", 0) + options.get("token_seconds", 0) * sum(lengths)
+    time.sleep(seconds)
+    response = ExecuteResponse(step=plan.step, seconds=seconds)
+    for place, each in enumerate(plan.inputs):
+        if POISON in each.token_ids and options.get("fragile"):
+            os._exit(1)
+        if REFUSED in each.token_ids and options.get("fragile"):
+            response.details[place].error, response.details[place].invalid = "it is not to my taste", True
+        facts = each.second_start, each.prompt_len, options.get("weights", 0)
+        vector = expected_vector(each.token_ids, model.encoder.dimensions, *facts)
+        response.outputs.append(struct.pack(f"<{len(vector)}f", *vector))
+    return response
+
+
 def main(options):
     configure_logging("worker", "info")
     service.HUNG_SECONDS = 2
     limits = WorkerLimits(**LIMITS | options.get("limits", {}))
     model = tokenizers.tiny_model(tokenizers.byte_level if options.get("tokenizer", True) else None)
     model.MergeFrom(type(model)(**options.get("model", {})))
+    if "weights" in options:
+        model.fingerprint = str(options["weights"])
     if "padding" in options:
         model.special_tokens["padding"] = "x" * options["padding"]
     settings = {
         key: Path(value) if key in ("tls_cert", "tls_key", "tls_ca") else value
         for key, value in options["settings"].items()
     }
-    hello = AnnounceRequest(worker_id=f"fake-{os.getpid()}", model=model, limits=limits)
-    server = WorkerService(
-        WorkerSettings(**settings), hello, lambda: ScriptedWorker(limits, options, server.may_go_on).launch
+    hello = AnnounceRequest(
+        worker_id=f"fake-{os.getpid()}", model=model, limits=limits, replaces=options.get("replace")
     )
+    if "token_seconds" in options:
+        for count in (16, 256):
+            hello.timed_steps.add(num_tokens=count, seconds=count * options["token_seconds"])
+
+    def new_runner():
+        if model.HasField("encoder"):
+            return partial(encode, model, limits, options)
+        return ScriptedWorker(limits, options, server.may_go_on).launch
+
+    server = WorkerService(WorkerSettings(**settings), hello, new_runner)
     server.serve()
 
 

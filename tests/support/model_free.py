@@ -16,18 +16,24 @@ def _extend(checksum, token):
     return (checksum * 7919 + token + 1) % MODULUS
 
 
-def _token(checksum):
-    return 32 + checksum % 95
+def _token(checksum, weights):
+    """`weights` is a number that tells one revision of a model from another."""
+    return 32 + (checksum + weights) % 95
 
 
-def expected_output(prompt, count, stop_ids=()):
+def expected_output(prompt, count, stop_ids=(), weights=0):
     checksum, output = 0, []
     for token in prompt:
         checksum = _extend(checksum, token)
     while len(output) < count and not (output and output[-1] in stop_ids):
-        output.append(_token(checksum))
+        output.append(_token(checksum, weights))
         checksum = _extend(checksum, output[-1])
     return output
+
+
+def expected_vector(token_ids, dimensions, second_start=0, prompt_len=0, weights=0):
+    """What a model-free encoder gives for an input. Small whole numbers, which float32 keeps exactly."""
+    return [float(value) for value in expected_output([*token_ids, second_start, prompt_len], dimensions, (), weights)]
 
 
 @dataclass
@@ -40,8 +46,8 @@ class Slot:
 
 
 class ModelFreeWorker:
-    def __init__(self, limits):
-        self.limits, self.slots, self.cache = limits, {}, {}
+    def __init__(self, limits, weights=0):
+        self.limits, self.weights, self.slots, self.cache = limits, weights, {}, {}
         # For each prepared slot, the steps until its grammar is ready.
         self.prepared, self.compile_steps = {}, 0
 
@@ -54,7 +60,7 @@ class ModelFreeWorker:
         return 0, 0
 
     def choose(self, slot, checksum):
-        return _token(checksum)
+        return _token(checksum, self.weights)
 
     def run(self, plan, may_go_on=lambda: False):
         """Takes a core Plan or an ExecuteRequest, and returns the sampled tokens."""

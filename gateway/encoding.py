@@ -1,0 +1,68 @@
+"""One client call to an embedder or a reranker: its inputs, and the outputs that have come so far."""
+
+from collections.abc import Sequence
+from time import monotonic
+from typing import NamedTuple
+
+from gateway.catalogue import ServedModel
+from gateway.open_call import OpenCall
+from steeple.v1.inference_pb2 import Timings
+from steeple.v1.scheduler_pb2 import Call, Resumption, Update
+from steeple.v1.worker_pb2 import EncoderInput
+
+
+class Encoded(NamedTuple):
+    # Little-endian float32, for each input in order.
+    outputs: list[bytes]
+    timings: Timings
+    # The one revision that they all come from.
+    model: ServedModel
+
+
+class Encoding(OpenCall):
+    def __init__(
+        self, call: Call, inputs: Sequence[EncoderInput], model: ServedModel, arrived: float, deadline: float | None
+    ) -> None:
+        """Copies the inputs, so a large call is made on a thread."""
+        super().__init__(call, deadline)
+        call.job.inputs.extend(inputs)
+        call.job.num_tokens = sum(len(each.token_ids) for each in inputs)
+        self.key = 0
+        self._model, self._arrived = model, arrived
+        self._outputs = [b""] * len(inputs)
+        self._timings: Timings | None = None
+        self._history: Resumption | None = None
+
+    @property
+    def has_unread(self) -> bool:
+        return self._timings is not None
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return 1, self.call.job.num_tokens
+
+    def submit(self) -> Call:
+        """Without the inputs that an earlier scheduler has answered."""
+        submission, now = self.call.job.submission, monotonic()
+        submission.key, submission.elapsed_seconds = self.key, now - self._arrived
+        if self.deadline is not None:
+            submission.timeout_seconds = self.deadline - now
+        if self._history is None:
+            self._history = Resumption(submitted_seconds=submission.elapsed_seconds)
+        else:
+            self._history.count += 1
+            submission.resumption.CopyFrom(self._history)
+        return self.call
+
+    def apply(self, update: Update) -> None:
+        """The timings come with the last outputs."""
+        for index, output in update.outputs.items():
+            self._outputs[index] = output
+            self.call.job.inputs[index].Clear()
+        if update.HasField("timings"):
+            self._timings = update.timings
+            self._changed.set()
+
+    def result(self) -> Encoded:
+        assert self._timings is not None
+        return Encoded(self._outputs, self._timings, self._model)

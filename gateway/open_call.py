@@ -1,0 +1,44 @@
+"""What the link needs of a client's call, whether it generates or encodes."""
+
+import asyncio
+from abc import ABC, abstractmethod
+
+from steeple.errors import SteepleError, UnavailableError
+from steeple.v1.scheduler_pb2 import Call
+
+
+class ReplacedError(UnavailableError):
+    """The call's revision has no worker, and its name has passed to another, on which the call can start again."""
+
+
+class OpenCall(ABC):
+    def __init__(self, call: Call, deadline: float | None) -> None:
+        """`call` has everything but the tokens."""
+        self.call, self.request_id, self.deadline = call, call.request_id, deadline
+        self.error: SteepleError | None = None
+        # Its client has been given some of the answer, so the rest must come from the same revision.
+        self.committed = False
+        self._changed = asyncio.Event()
+
+    @property
+    @abstractmethod
+    def has_unread(self) -> bool:
+        """Whether there is something to give the client."""
+
+    @property
+    @abstractmethod
+    def size(self) -> tuple[int, int]:
+        """The requests and the tokens that it adds to a queue."""
+
+    def fail(self, error: SteepleError) -> None:
+        self.error = self.error or error
+        self._changed.set()
+
+    async def commit(self) -> None:
+        """Waits until there is something to give the client."""
+        while not (self.has_unread or self.error):
+            self._changed.clear()
+            await self._changed.wait()
+        if self.error and (isinstance(self.error, ReplacedError) or not self.has_unread):
+            raise self.error
+        self.committed = True

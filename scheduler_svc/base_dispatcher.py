@@ -1,0 +1,157 @@
+"""What the dispatchers of decoders and of encoders share: a request's way in, its end, and its one record."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from time import monotonic
+from typing import Any, Generic, TypeVar
+
+from scheduler_svc.core.bounds import NeverFitsError, QueueFullError
+from scheduler_svc.core.encoding import EncoderReplica, Job
+from scheduler_svc.core.replica import Replica
+from scheduler_svc.core.request import End, Request
+from scheduler_svc.recorder import Recorder
+from scheduler_svc.session import Session, Ticket
+from steeple import errors
+from steeple.v1 import inference_pb2 as public
+from steeple.v1 import scheduler_pb2 as pb
+from steeple.v1 import worker_pb2
+
+FINISH_REASONS = {
+    End.STOP: public.FINISH_REASON_STOP,
+    End.LENGTH: public.FINISH_REASON_LENGTH,
+    End.ABORT: public.FINISH_REASON_ABORT,
+}
+ERRORS = {
+    End.DEADLINE: errors.DeadlineExceededError,
+    End.NO_WORKER: errors.UnavailableError,
+    End.INVALID: errors.InvalidRequestError,
+    End.FAILED: errors.InternalError,
+}
+# A gateway that was only cut off may resume a request, which must then not have an abort record too.
+ORPHAN_SECONDS = 5.0
+# None ends the worker's stream.
+PlanQueue = asyncio.Queue[worker_pb2.ExecuteRequest | None]
+
+RequestT = TypeVar("RequestT", Request, Job)
+ReplicaT = TypeVar("ReplicaT", Replica, EncoderReplica)
+
+
+class BaseDispatcher(ABC, Generic[RequestT, ReplicaT]):
+    """Serves one revision of a model. Nothing here waits, so no peer can hold up another."""
+
+    # Each kind has its own.
+    core: Any
+
+    def __init__(self, recorder: Recorder, model: str) -> None:
+        self.tickets: dict[RequestT, Ticket] = {}
+        self.plan_queues: dict[ReplicaT, PlanQueue] = {}
+        self._recorder, self._model = recorder, model
+        self._by_key: dict[int, RequestT] = {}
+        # Aborted because their gateway's stream broke, oldest first, with when that was.
+        self._orphans: dict[RequestT, float] = {}
+
+    @abstractmethod
+    def submit(self, session: Session, call: pb.Call) -> None:
+        """Queues the call or refuses it."""
+
+    @abstractmethod
+    def dispatch(self) -> None:
+        """Gives every worker the plans that it can take, and lets go of those that may leave."""
+
+    @abstractmethod
+    def complete(self, replica: ReplicaT, response: worker_pb2.ExecuteResponse) -> None:
+        """Applies the result of the worker's oldest plan."""
+
+    @abstractmethod
+    def deliver(self, outputs: list[Any]) -> None:
+        """Passes the core's news on to the gateways."""
+
+    def hurry(self, num_new: int) -> None:
+        """Only a decoder has bursts to cut short."""
+
+    def connect(self, replica: ReplicaT) -> PlanQueue:
+        self.plan_queues[replica] = PlanQueue()
+        return self.plan_queues[replica]
+
+    def disconnect(self, replica: ReplicaT) -> None:
+        del self.plan_queues[replica]
+        self.deliver(self.core.remove_worker(replica, monotonic()))
+
+    def end(self, session: Session, ending: pb.Ending) -> None:
+        request = self._by_key.get(ending.key)
+        if request is None or self.tickets[request].session is not session:
+            return
+        last_token = request.timeline.last_token
+        if ending.withdrawn:
+            self._drop(request)
+        elif ending.reason == public.FINISH_REASON_ABORT or last_token is None:
+            self.core.finish(request, End.ABORT, monotonic())
+            self._close(request, session.update(ending.key))
+        else:
+            end = End.STOP if ending.reason == public.FINISH_REASON_STOP else End.LENGTH
+            self.core.finish(request, end, last_token)
+            self._close(request, session.update(ending.key), end, ending.num_tokens)
+
+    def end_session(self, session: Session) -> None:
+        now = monotonic()
+        for request, ticket in self.tickets.items():
+            if ticket.session is session:
+                self.core.finish(request, End.ABORT, now)
+                self._orphans[request] = now
+
+    def record_orphans(self, grace: float) -> None:
+        for request in [request for request, since in self._orphans.items() if monotonic() - since >= grace]:
+            self._close(request, pb.Update())
+
+    def _admit(self, tickets: dict[RequestT, Ticket], to_queue: list[RequestT]) -> None:
+        try:
+            self.core.submit(to_queue)
+        except (NeverFitsError, QueueFullError) as error:
+            refusal = errors.OverloadedError if isinstance(error, QueueFullError) else errors.InvalidRequestError
+            for ticket in tickets.values():
+                _fail(ticket.session.update(ticket.key), refusal(error))
+            return
+        for request, ticket in tickets.items():
+            if earlier := self._by_key.get(ticket.key):
+                self._drop(earlier)
+            self._by_key[ticket.key], self.tickets[request] = request, ticket
+
+    def _close(self, request: RequestT, update: pb.Update, end: End | None = None, num_tokens: int = 0) -> None:
+        """Writes the request's one record, and forgets it."""
+        ticket = self._forget(request)
+        end = end or request.end
+        assert end is not None
+        record = self._recorder.finished(
+            request,
+            end,
+            num_tokens or request.num_generated,
+            ticket.traceparent,
+            ticket.key,
+            ticket.attempt,
+            self._model,
+        )
+        update.timings.CopyFrom(public.Timings(**record))
+        if end in ERRORS:
+            _fail(update, ERRORS[end](request.error))
+        else:
+            update.finish_reason = FINISH_REASONS[end]
+
+    def _drop(self, request: RequestT) -> None:
+        """It goes on as another submission, which will get the record."""
+        self.core.finish(request, End.ABORT, monotonic())
+        self._forget(request)
+
+    def _forget(self, request: RequestT) -> Ticket:
+        ticket = self.tickets.pop(request)
+        del self._by_key[ticket.key]
+        self._orphans.pop(request, None)
+        return ticket
+
+
+def decode_errors(response: worker_pb2.ExecuteResponse) -> dict[int, tuple[End, str]]:
+    return {at: (End.INVALID if d.invalid else End.FAILED, d.error) for at, d in response.details.items() if d.error}
+
+
+def _fail(update: pb.Update, error: errors.SteepleError) -> None:
+    update.finish_reason = public.FINISH_REASON_ERROR
+    update.error_code, update.error = error.code.value[0], str(error)

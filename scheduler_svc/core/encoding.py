@@ -1,0 +1,296 @@
+"""The core of an embedder or a reranker. With no cache and no decode, a step is just some whole inputs."""
+
+from bisect import bisect_left, insort
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import count
+
+from scheduler_svc.core.block_pool import BlockPool
+from scheduler_svc.core.bounds import NeverFitsError, check_room, overdue
+from scheduler_svc.core.config import Config, Limits
+from scheduler_svc.core.replica import Totals
+from scheduler_svc.core.request import FATAL_STRIKES, End
+from scheduler_svc.core.step_cost import StepCost, Work, attention_pairs
+from scheduler_svc.core.timeline import Timeline
+from scheduler_svc.core.waiting import MAX_OVERTAKES
+
+# A step's inputs are expected to take this long at most, since a query waits for the two steps in flight.
+STEP_SECONDS = 0.04
+# No plan is queued behind a step as long as this, which gains little from it.
+LONG_STEP_SECONDS = 1.5 * STEP_SECONDS
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """One call. Its inputs may run in any steps, on any workers."""
+
+    id: str
+    # Each input's tokens; 0 for one that an earlier scheduler has answered.
+    lengths: list[int]
+    # The tokens of all inputs, answered or not.
+    prompt_len: int
+    timeline: Timeline
+    priority: int = 0
+    deadline: float | None = None
+
+    end: End | None = None
+    error: str = ""
+    unservable_since: float | None = None
+    # Inputs that a worker was running when it died, and how many deaths there have been since it last had none.
+    suspects: set[int] = field(default_factory=set)
+    strikes: int = 0
+    # The inputs that no worker has.
+    todo: deque[int] = field(init=False)
+    num_unanswered: int = field(init=False)
+    longest: int = field(init=False)
+
+    # As the timing record has them.
+    max_tokens = num_generated = 0
+
+    def __post_init__(self) -> None:
+        self.todo = deque(index for index, length in enumerate(self.lengths) if length)
+        self.num_unanswered, self.longest = len(self.todo), max(self.lengths)
+
+
+class JobQueue:
+    """Fair queueing by tokens: jobs advance side by side, so a short input passes the long ones that wait."""
+
+    def __init__(self) -> None:
+        self.num_tokens = 0
+        self.ranked: list[Job] = []
+        # Oldest first: its priority, the clock's reading once its next input is served, and a tie-breaker.
+        self._ranks: dict[Job, tuple[int, int, int]] = {}
+        # Counts the tokens that a job would have been given had it always been waiting.
+        self._clock = 0
+        self._ties = count()
+        # Steps since the oldest job was last in one.
+        self._overtakes = 0
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def __iter__(self) -> Iterator[Job]:
+        """In the order in which they are served."""
+        if self._ranks and self._overtakes >= MAX_OVERTAKES:
+            yield next(iter(self._ranks))
+        yield from self.ranked
+
+    def add(self, job: Job) -> None:
+        self.num_tokens += sum(job.lengths[index] for index in job.todo)
+        self._rank(job)
+
+    def remove(self, job: Job) -> None:
+        if job in self._ranks:
+            self.num_tokens -= sum(job.lengths[index] for index in job.todo)
+            self._unrank(job)
+            del self._ranks[job]
+
+    def take(self, job: Job) -> int:
+        """Its next input."""
+        if job is next(iter(self._ranks)):
+            self._overtakes = 0
+        self._unrank(job)
+        self._clock = max(self._clock, self._ranks[job][1])
+        index = job.todo.popleft()
+        self.num_tokens -= job.lengths[index]
+        if job.todo:
+            self._rank(job)
+        else:
+            del self._ranks[job]
+        return index
+
+    def count_step(self) -> None:
+        self._overtakes += 1
+
+    def _rank(self, job: Job) -> None:
+        self._ranks[job] = job.priority, self._clock + job.lengths[job.todo[0]], next(self._ties)
+        insort(self.ranked, job, key=self._ranks.__getitem__)
+
+    def _unrank(self, job: Job) -> None:
+        del self.ranked[bisect_left(self.ranked, self._ranks[job], key=self._ranks.__getitem__)]
+
+
+@dataclass(slots=True)
+class Batch:
+    """An encoder's plan."""
+
+    step: int
+    issued: float
+    inputs: list[tuple[Job, int]] = field(default_factory=list)
+    has_suspect: bool = False
+
+    @property
+    def jobs(self) -> list[Job]:
+        return list(dict.fromkeys(job for job, _ in self.inputs))
+
+    def work(self) -> Work:
+        lengths = [job.lengths[index] for job, index in self.inputs]
+        return Work(prefill_tokens=sum(lengths), prefill_pairs=sum(attention_pairs(0, n) for n in lengths))
+
+
+class EncoderReplica:
+    """The scheduler's picture of one worker. It has what the status and the metrics read off a Replica."""
+
+    num_paused = 0
+
+    def __init__(self, worker_id: str, limits: Limits) -> None:
+        self.id, self.limits, self.capacity = worker_id, limits, limits.max_model_len
+        self.pool = BlockPool(1)  # Only the padding block, which is to say none.
+        self.cost = StepCost()
+        self.totals = Totals()
+        self.draining = False
+        self.in_flight: deque[Batch] = deque()
+        self.num_plans = 0
+        self.last_result = float("-inf")
+
+    @property
+    def num_requests(self) -> int:
+        return len({job for batch in list(self.in_flight) for job in batch.jobs})
+
+    @property
+    def step_started(self) -> float:
+        return max(self.in_flight[0].issued, self.last_result)
+
+    @property
+    def expected_seconds(self) -> float:
+        return self.cost.predict(self.in_flight[0].work())
+
+    def accepts(self, job: Job) -> bool:
+        return job.longest <= self.capacity and not self.draining
+
+
+class EncoderScheduler:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.waiting = JobQueue()
+        self.replicas: dict[str, EncoderReplica] = {}
+
+    def add_worker(self, worker_id: str, limits: Limits) -> EncoderReplica:
+        self.replicas[worker_id] = EncoderReplica(worker_id, limits)
+        return self.replicas[worker_id]
+
+    def remove_worker(self, replica: EncoderReplica, now: float) -> list[Job]:
+        """Its inputs go back to the queue as suspects. Returns the job that has proved to be what kills workers."""
+        del self.replicas[replica.id]
+        lost = [(job, index) for batch in replica.in_flight for job, index in batch.inputs if not job.end]
+        jobs = list(dict.fromkeys(job for job, _ in lost))
+        for job in jobs:
+            self.waiting.remove(job)
+        for job, index in reversed(lost):
+            job.todo.appendleft(index)
+            job.suspects.add(index)
+        for job in jobs:
+            job.strikes += 1
+            job.timeline.num_migrations += 1
+            self.waiting.add(job)
+        if lost and replica.in_flight[0].has_suspect and (culprit := jobs[0]).strikes >= FATAL_STRIKES:
+            error = f"{culprit.strikes} workers in a row were lost while running this request's input {lost[0][1]}"
+            self.finish(culprit, End.FAILED, now, error)
+            return [culprit]
+        return []
+
+    def submit(self, jobs: Collection[Job]) -> None:
+        """One that an earlier scheduler had accepted is never refused."""
+        new = [job for job in jobs if not job.timeline.num_migrations]
+        capacity = max((replica.capacity for replica in self.replicas.values()), default=0)
+        for job in new:
+            if 0 < capacity < job.longest:
+                raise NeverFitsError(f"an input's {job.longest} tokens exceed the {capacity} that a worker can hold")
+        check_room(self.config, self.waiting, len(new), sum(job.prompt_len for job in new))
+        for job in jobs:
+            self.waiting.add(job)
+
+    def finish(self, job: Job, end: End, now: float, error: str = "") -> None:
+        """Ends a job in any state. Doing so again changes nothing."""
+        if job.end is None:
+            job.end, job.error, job.timeline.ended = end, error, now
+            self.waiting.remove(job)
+
+    def plans(self, now: float) -> Iterator[tuple[EncoderReplica, Batch]]:
+        """All that the workers can take. Idle ones go first, so that a query waits for no step if it need not."""
+        for depth in range(self.config.plans_in_flight):
+            for replica in self.replicas.values():
+                if self.waiting and len(replica.in_flight) == depth and (batch := self._plan(replica, now)):
+                    yield replica, batch
+
+    def complete(
+        self, replica: EncoderReplica, step: int, seconds: float, errors: Mapping[int, tuple[End, str]], now: float
+    ) -> dict[Job, dict[int, int]]:
+        """Retires the oldest plan. For each job with news: its answered inputs, and their places in the plan."""
+        if not replica.in_flight or step != replica.in_flight[0].step:
+            raise ValueError(f"the result of step {step} is out of order")
+        batch = replica.in_flight.popleft()
+        work, replica.last_result = batch.work(), now
+        replica.cost.observe(work, seconds)
+        replica.totals.num_steps += 1
+        replica.totals.prompt_tokens += work.prefill_tokens
+        news: dict[Job, dict[int, int]] = {}
+        for place, (job, index) in enumerate(batch.inputs):
+            if job.end:
+                continue
+            if job not in news:
+                job.timeline.num_prefill_chunks += 1
+            news.setdefault(job, {})[index] = place
+            job.num_unanswered -= 1
+            job.suspects.discard(index)
+            if not job.suspects:
+                job.strikes = 0
+            if place in errors:
+                self.finish(job, errors[place][0], now, f"input {index}: {errors[place][1]}")
+            elif not job.num_unanswered:
+                self.finish(job, End.STOP, now)
+        return news
+
+    def expire(self, now: float) -> list[Job]:
+        """Ends the jobs that are past their deadline, or have had no worker for too long."""
+        running = dict.fromkeys(job for r in self.replicas.values() for batch in r.in_flight for job in batch.jobs)
+        ended = []
+        for job in [*running, *self.waiting]:
+            stranded = job not in running and not self._servable(job)
+            if not job.end and (reason := overdue(job, stranded, self.config, now)):
+                self.finish(job, reason[0], now, reason[1])
+                ended.append(job)
+        return ended
+
+    def _plan(self, replica: EncoderReplica, now: float) -> Batch | None:
+        if replica.in_flight and (replica.in_flight[0].has_suspect or replica.expected_seconds > LONG_STEP_SECONDS):
+            return None
+        batch, limits = Batch(replica.num_plans + 1, now), replica.limits
+        num_tokens, seconds = 0, 0.0
+        while len(batch.inputs) < limits.max_num_seqs and (job := self._next_for(replica)):
+            length = job.lengths[job.todo[0]]
+            num_tokens += length
+            # A step of a fixed shape takes as long half empty as full.
+            seconds += 0 if limits.fixed_shapes else replica.cost.chunk_seconds(0, length)
+            if batch.inputs and (num_tokens > limits.max_num_batched_tokens or seconds > STEP_SECONDS):
+                break
+            if job.todo[0] in job.suspects:
+                # It runs with nothing else on its worker, so that another death can be nobody else's doing.
+                if not (batch.inputs or replica.in_flight):
+                    batch.has_suspect = True
+                    batch.inputs.append((job, self.waiting.take(job)))
+                break
+            batch.inputs.append((job, self.waiting.take(job)))
+        if not batch.inputs:
+            return None
+        for job in batch.jobs:
+            job.timeline.worker = replica.id
+            if job.timeline.scheduled is None:
+                job.timeline.scheduled = now
+        self.waiting.count_step()
+        replica.in_flight.append(batch)
+        replica.num_plans += 1
+        return batch
+
+    def _next_for(self, replica: EncoderReplica) -> Job | None:
+        """A worker that is leaving still finishes the jobs that have begun and that no other can take."""
+        for job in self.waiting:
+            if replica.accepts(job):
+                return job
+            if job.longest <= replica.capacity and job.timeline.scheduled is not None and not self._servable(job):
+                return job
+        return None
+
+    def _servable(self, job: Job) -> bool:
+        return any(replica.accepts(job) for replica in self.replicas.values())
