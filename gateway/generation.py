@@ -60,11 +60,22 @@ class Generation(OpenCall):
 
     def apply(self, choice: Choice, update: Update) -> None:
         response = GenerateResponse(request_id=self.request_id, index=choice.index)
-        choice.apply(update, response)
+        for earlier in choice.apply(update, response):
+            self._queue(choice, update, earlier)
+        if (
+            response.token_ids
+            or response.text
+            or response.finish_reason
+            or response.reasoning
+            or response.tool_call_deltas
+        ):
+            self._queue(choice, update, response)
+
+    def _queue(self, choice: Choice, update: Update, response: GenerateResponse) -> None:
         if self._num_unread >= self._max_buffered or self._unread_bytes >= MAX_UNREAD_BYTES:
             self.fail(OverloadedError(f"the client left {self._num_unread} tokens unread, so its stream was cut off"))
             self._unread.clear()
-        elif response.token_ids or response.text or response.finish_reason:
+        else:
             data = response.SerializeToString()
             self._num_unread += 1
             self._unread_bytes += len(data)

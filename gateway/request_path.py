@@ -79,7 +79,8 @@ class RequestPath:
                 check([choice.order for choice in choices])
             order = choices[0].order
             if grammar := order.sampling.grammar:
-                await model.vocabulary.grammar_checker.check(grammar, str(grammar_source(first)))
+                checker, name = model.vocabulary.grammar_checker, str(grammar_source(first))
+                order.sampling.grammar = await checker.check(grammar, name, order.spare_grammar)
             call.sampling.CopyFrom(order.sampling)
             call.cache_salt = first.cache_salt
             call.awaits_ending = bool(order.stop_strings or order.tool_names)
