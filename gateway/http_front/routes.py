@@ -17,6 +17,7 @@ from gateway.openai_api.completion_reply import CompletionReply
 from gateway.openai_api.tokenizing import detokenize, tokenize
 from gateway.responses_api.body import ResponsesBody
 from gateway.responses_api.reply import ResponsesReply
+from gateway.retrieval_api import EmbeddingsBody, RerankBody, ScoreBody, retrieve
 
 
 class Route(NamedTuple):
@@ -32,6 +33,10 @@ ROUTES = [
     Route("/v1/responses", ResponsesBody, partial(generate, ResponsesReply), "Answers as OpenAI's Responses API"),
     Route("/v1/messages", MessagesBody, partial(generate, MessagesReply), "Answers as Anthropic's Messages API"),
     Route("/v1/messages/count_tokens", CountTokensBody, count_tokens, "Counts the tokens of such a request"),
+    Route("/v1/embeddings", EmbeddingsBody, retrieve, "Turns texts into vectors"),
+    Route("/v1/rerank", RerankBody, retrieve, "Orders documents by how well they answer a query"),
+    Route("/v2/rerank", RerankBody, retrieve, "The same, where Cohere's newer clients look for it"),
+    Route("/v1/score", ScoreBody, retrieve, "Says how well the texts of each pair match"),
     Route("/tokenize", TokenizeBody, tokenize, "Turns a text or a conversation into token ids"),
     Route("/detokenize", DetokenizeBody, detokenize, "Turns token ids into text"),
 ]
