@@ -3,7 +3,11 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from google.protobuf.message import Message
+
+from gateway.encoder_inputs import PairRequest
 from gateway.request_path import RequestPath
+from gateway.retrieval import respond
 from steeple.common.rpc import Context
 from steeple.errors import SteepleError, trailing_metadata
 from steeple.v1 import inference_pb2 as pb
@@ -33,6 +37,12 @@ class InferenceService(InferenceServiceServicer):
         ):
             async for response in generation:
                 await context.write(response)
+
+    async def Embed(self, request: pb.EmbedRequest | PairRequest, context: Context) -> Message:
+        async with _errors_as_status(context):
+            return await respond(self._path, request, context.time_remaining(), _traceparent(context))
+
+    Rerank = Score = Embed  # The request's type says which it is.
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with _errors_as_status(context):
