@@ -84,16 +84,16 @@ def test_scores_match_transformers(written, family):
         np.testing.assert_allclose(encode(device, PAIRS, second_start=3), expected, atol=2e-5)
 
 
-@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
 @pytest.mark.parametrize(("family", "pooling"), [("bert", "mean"), ("modernbert", "cls"), ("qwen3", "lasttoken")])
-def test_a_vector_is_the_same_to_the_bit_in_any_batch_and_on_any_threads(written, family, pooling, quantization):
+def test_a_vector_is_the_same_to_the_bit_in_any_batch_and_on_any_threads(written, family, pooling, options):
     folder, threads = written(family, pooling=pooling), torch.get_num_threads()
-    device = load(folder, quantization=quantization)
+    device = load(folder, **options)
     together = encode(device, INPUTS)
     assert (encode(device, INPUTS[::-1])[::-1] == together).all()
     try:
         torch.set_num_threads(1)
-        device = load(folder, quantization=quantization)
+        device = load(folder, **options)
         assert (np.concatenate([encode(device, [tokens]) for tokens in INPUTS]) == together).all()
     finally:
         torch.set_num_threads(threads)
@@ -104,6 +104,13 @@ def test_int8_is_near_the_floats_and_another_revision(written, kernels):
     floats, rounded = (load(written("bert"), quantization=bits, cpu_kernels=kernels) for bits in (None, "int8"))
     assert 0.999 < (encode(floats, INPUTS) * encode(rounded, INPUTS)).sum(1).min() < 0.999999
     assert floats.model.fingerprint != rounded.model.fingerprint
+
+
+@pytest.mark.parametrize("width", [96, 37])
+def test_bfloat16_weights_cost_little_more_than_their_own_rounding(written, width):
+    folder = written("bert", intermediate_size=width)
+    tuned, portable = (load(folder, dtype="bfloat16", cpu_kernels=kernels) for kernels in ("auto", "portable"))
+    assert (encode(tuned, INPUTS) * encode(portable, INPUTS)).sum(1).min() > 0.9999
 
 
 @pytest.mark.parametrize("skipped", [0, 4])
@@ -290,3 +297,34 @@ def test_a_card_compiles_each_shape_during_warm_up(written, monkeypatch):
     np.testing.assert_allclose(encode(device, PAIRS, second_start=3), expected, atol=2e-5)
     assert sys.modules.pop("torch_sendnn").graphs == [(True, torch.float16)] * 2 + [(True, torch.float32)]
     assert (os.environ["COMPILATION_MODE"], os.environ["VLLM_DT_MAX_BATCH_SIZE"]) == ("offline", "8")
+
+
+TEXTS = ["", "東京は日本の首都です。 Привет 🧭", "Tokyo is the capital of Japan. " * 90]
+
+
+def tokenized(device, texts):
+    tokenizer = Tokenizer.from_str(device.model.tokenizer_json)
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(device.limits.max_model_len)
+    return tokenizer.encode_batch(texts)
+
+
+@pytest.mark.real_model
+def test_a_real_embedder():
+    model = "ibm-granite/granite-embedding-30m-english"
+    device = load(model)
+    inputs = [encoding.ids for encoding in tokenized(device, TEXTS)]
+    assert (len(inputs[0]), len(inputs[-1])) == (2, 512)
+    expected = unit(np.stack([reference_states(model, tokens)[0] for tokens in inputs]))
+    assert (encode(device, inputs) * expected).sum(1).min() > 0.99997
+    assert (encode(load(model, quantization="int8"), inputs) * expected).sum(1).min() > 0.998
+
+
+@pytest.mark.real_model
+def test_a_real_reranker():
+    model = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    device = load(model)
+    pairs = tokenized(device, [("What is the capital of Japan?", text) for text in TEXTS])
+    inputs, start = [pair.ids for pair in pairs], pairs[0].type_ids.index(1)
+    expected = [[reference_logit(model, tokens, start)] for tokens in inputs]
+    np.testing.assert_allclose(encode(device, inputs, second_start=start), expected, atol=1e-4)

@@ -7,7 +7,7 @@ import numpy as np
 from numba import prange
 
 from worker_svc.batch import Ints
-from worker_svc.devices.cpu.kernels import LOG2_E, MASKED, ONE, ZERO, exp2, parallel, serial
+from worker_svc.devices.cpu.kernels import LOG2_E, MASKED, ONE, ZERO, exp2, largest, parallel, serial
 from worker_svc.devices.cpu.product import PANEL, Floats, product
 
 # Queries whose scores are held at once.
@@ -98,9 +98,7 @@ def _weigh(scores: Floats, first: int, end: int) -> np.float32:
     """Turns the scores from `first` to `end` into weights and the others into 0, and returns the weights' sum."""
     scores[:first] = MASKED
     scores[end:] = MASKED
-    highest, total = MASKED, ZERO
-    for i in range(len(scores)):
-        highest = max(highest, scores[i])
+    highest, total = largest(scores), ZERO
     for i in range(len(scores)):
         weight = exp2(scores[i] - highest)
         scores[i] = weight
@@ -117,9 +115,9 @@ def _attend_head(qkv: Floats, bias: Floats, head: int, dim: int, rotation: Float
     padded, panels = values.shape[1], -(-length // PANEL)
     turned = np.zeros((panels * dim, PANEL), np.float32)  # [panels x dim, keys of a panel]
     for token in range(length):
-        top, place = np.uint64(token // PANEL * dim), np.uint64(token % PANEL)
+        panel, place = np.uint64(token // PANEL * dim), np.uint64(token % PANEL)
         for i in range(np.uint64(dim)):
-            turned[top + i, place] = keys[token, i]
+            turned[panel + i, place] = keys[token, i]
 
     stride = panels * PANEL + 16  # Rows that lay a power of two apart would compete for the same cache lines.
     scores, sums = np.empty((TILE_QUERIES, stride), np.float32), np.empty((TILE_QUERIES, padded), np.float32)

@@ -27,7 +27,8 @@ class PaddedEncoder:
 
     @torch.no_grad()
     def states(self, inputs: list[Tokens]) -> list[Tensor]:
-        lengths, states = [len(tokens.ids) for tokens in inputs], {}
+        lengths = [len(tokens.ids) for tokens in inputs]
+        states: dict[int, Tensor] = {}
         left = sorted(range(len(inputs)), key=lengths.__getitem__, reverse=True)
         while left:
             size = self.choose_size([lengths[index] for index in left])

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from worker_svc.checkpoint import Checkpoint
 from worker_svc.devices.cpu.integer_product import usable_instructions
-from worker_svc.devices.cpu.matrices import FloatMatrix, PackedMatrix
+from worker_svc.devices.cpu.matrices import FloatMatrix, PackedMatrix, PairedMatrix
 from worker_svc.devices.cpu.memory import Arena, return_free_memory
-from worker_svc.devices.cpu.product import Floats
+from worker_svc.devices.cpu.product import HAS_FAST_PAIRS, Floats
 from worker_svc.devices.segments import Format, segments
 from worker_svc.encoders import kernels
 from worker_svc.encoders.checkpoint import activation
@@ -121,6 +121,9 @@ class TunedEncoder:
         bias = np.concatenate([self._read_bias(module) for module in modules])
         if isinstance(kind, Format):
             return _Linear(PackedMatrix(kind, slabs, self._arena, usable_instructions()[0]), bias)
+        inputs = self._reader.tensors[f"{modules[0]}.weight"].shape[1]
+        if kind == torch.bfloat16 and HAS_FAST_PAIRS and inputs % 2 == 0:
+            return _Linear(PairedMatrix(slabs, self._arena), bias)
         return _Linear(FloatMatrix(kind, slabs, self._arena), bias)
 
     def _read_norm(self, module: str) -> _Norm:
