@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
+from typing import NamedTuple
 
 from scheduler_svc.core.block_pool import BlockPool
 from scheduler_svc.core.bounds import NeverFitsError, check_room, overdue
@@ -19,6 +20,8 @@ from scheduler_svc.core.waiting import MAX_OVERTAKES
 STEP_SECONDS = 0.04
 # No plan is queued behind a step as long as this, which gains little from it.
 LONG_STEP_SECONDS = 1.5 * STEP_SECONDS
+# Small jobs of this many tokens in all may pass the line before it moves on by one input.
+EXPRESS_TOKENS = 512
 
 
 @dataclass(slots=True, eq=False)
@@ -37,9 +40,8 @@ class Job:
     end: End | None = None
     error: str = ""
     unservable_since: float | None = None
-    # Inputs that a worker was running when it died, and how many deaths there have been since it last had none.
-    suspects: set[int] = field(default_factory=set)
-    strikes: int = 0
+    # Unanswered inputs that a worker was running when it died, and how many more have died with each alone.
+    suspects: dict[int, int] = field(default_factory=dict)
     # The inputs that no worker has.
     todo: deque[int] = field(init=False)
     num_unanswered: int = field(init=False)
@@ -52,18 +54,28 @@ class Job:
         self.todo = deque(index for index, length in enumerate(self.lengths) if length)
         self.num_unanswered, self.longest = len(self.todo), max(self.lengths)
 
+    @property
+    def tokens_to_do(self) -> int:
+        return sum(self.lengths[index] for index in self.todo)
+
+
+class Rank(NamedTuple):
+    priority: int
+    # False for a small job that passes the line.
+    in_line: bool
+    turn: int
+
 
 class JobQueue:
-    """Fair queueing by tokens: jobs advance side by side, so a short input passes the long ones that wait."""
+    """Jobs stand in line, and go to its end after each input. Small ones, such as a query, pass it."""
 
     def __init__(self) -> None:
         self.num_tokens = 0
-        self.ranked: list[Job] = []
-        # Oldest first: its priority, the clock's reading once its next input is served, and a tie-breaker.
-        self._ranks: dict[Job, tuple[int, int, int]] = {}
-        # Counts the tokens that a job would have been given had it always been waiting.
-        self._clock = 0
-        self._ties = count()
+        self._ranked: list[Job] = []
+        self._ranks: dict[Job, Rank] = {}  # Oldest first.
+        self._turns = count()
+        # Tokens that have passed the line since it last moved.
+        self._express_tokens = 0
         # Steps since the oldest job was last in one.
         self._overtakes = 0
 
@@ -71,18 +83,21 @@ class JobQueue:
         return len(self._ranks)
 
     def __iter__(self) -> Iterator[Job]:
-        """In the order in which they are served."""
-        if self._ranks and self._overtakes >= MAX_OVERTAKES:
-            yield next(iter(self._ranks))
-        yield from self.ranked
+        """In the order in which they are served. Other jobs' priority keeps the oldest waiting only for so long."""
+        oldest = next(iter(self._ranks), None)
+        if oldest and oldest.priority > self._ranked[0].priority and self._overtakes >= MAX_OVERTAKES:
+            yield oldest
+        yield from self._ranked
 
     def add(self, job: Job) -> None:
-        self.num_tokens += sum(job.lengths[index] for index in job.todo)
-        self._rank(job)
+        self.num_tokens += (size := job.tokens_to_do)
+        in_line = self._express_tokens + size > EXPRESS_TOKENS
+        self._express_tokens += 0 if in_line else size
+        self._rank(job, in_line)
 
     def remove(self, job: Job) -> None:
         if job in self._ranks:
-            self.num_tokens -= sum(job.lengths[index] for index in job.todo)
+            self.num_tokens -= job.tokens_to_do
             self._unrank(job)
             del self._ranks[job]
 
@@ -90,25 +105,26 @@ class JobQueue:
         """Its next input."""
         if job is next(iter(self._ranks)):
             self._overtakes = 0
-        self._unrank(job)
-        self._clock = max(self._clock, self._ranks[job][1])
-        index = job.todo.popleft()
+        in_line, index = self._ranks[job].in_line, job.todo.popleft()
         self.num_tokens -= job.lengths[index]
-        if job.todo:
-            self._rank(job)
-        else:
-            del self._ranks[job]
+        if in_line:
+            self._express_tokens = 0
+        if not job.todo:
+            self.remove(job)
+        elif in_line:
+            self._unrank(job)
+            self._rank(job, in_line)
         return index
 
     def count_step(self) -> None:
         self._overtakes += 1
 
-    def _rank(self, job: Job) -> None:
-        self._ranks[job] = job.priority, self._clock + job.lengths[job.todo[0]], next(self._ties)
-        insort(self.ranked, job, key=self._ranks.__getitem__)
+    def _rank(self, job: Job, in_line: bool) -> None:
+        self._ranks[job] = Rank(job.priority, in_line, next(self._turns))
+        insort(self._ranked, job, key=self._ranks.__getitem__)
 
     def _unrank(self, job: Job) -> None:
-        del self.ranked[bisect_left(self.ranked, self._ranks[job], key=self._ranks.__getitem__)]
+        del self._ranked[bisect_left(self._ranked, self._ranks[job], key=self._ranks.__getitem__)]
 
 
 @dataclass(slots=True)
@@ -179,15 +195,17 @@ class EncoderScheduler:
             self.waiting.remove(job)
         for job, index in reversed(lost):
             job.todo.appendleft(index)
-            job.suspects.add(index)
+            job.suspects.setdefault(index, 0)
         for job in jobs:
-            job.strikes += 1
             job.timeline.num_migrations += 1
             self.waiting.add(job)
-        if lost and replica.in_flight[0].has_suspect and (culprit := jobs[0]).strikes >= FATAL_STRIKES:
-            error = f"{culprit.strikes} workers in a row were lost while running this request's input {lost[0][1]}"
-            self.finish(culprit, End.FAILED, now, error)
-            return [culprit]
+        if lost and replica.in_flight[0].has_suspect:
+            ((job, index),) = lost
+            job.suspects[index] += 1
+            if 1 + sum(job.suspects.values()) >= FATAL_STRIKES:
+                error = f"{FATAL_STRIKES} workers in a row were lost while running this request's input {index}"
+                self.finish(job, End.FAILED, now, error)
+                return [job]
         return []
 
     def submit(self, jobs: Collection[Job]) -> None:
@@ -233,9 +251,7 @@ class EncoderScheduler:
                 job.timeline.num_prefill_chunks += 1
             news.setdefault(job, {})[index] = place
             job.num_unanswered -= 1
-            job.suspects.discard(index)
-            if not job.suspects:
-                job.strikes = 0
+            job.suspects.pop(index, None)
             if place in errors:
                 self.finish(job, errors[place][0], now, f"input {index}: {errors[place][1]}")
             elif not job.num_unanswered:
