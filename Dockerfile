@@ -54,17 +54,24 @@ CMD ["worker"]
 FROM ${SPYRE_IMAGE} AS worker-spyre
 USER 0
 COPY --from=wheel /dist /dist
-# torch_sendnn is built against the image's own torch, so pip must fail rather than replace it.
+# The runtime reads this from its user's home. The values are those of IBM's own serving image.
 RUN install -d -o 2000 -g 0 -m 775 /cache /home/steeple \
-    && python3 -c "from importlib.metadata import version; print('torch==' + version('torch'))" > /dist/torch.txt \
+    && echo '{"RISCV": {"DOOM": {"enable": false}}, "SNT_MCI": {"DCR": {"MCI_CTRL": {"ENABLE_RISCV": "0x0"}}}}' \
+        > /home/steeple/.senlib.json \
+    && chown 2000:0 /home/steeple/.senlib.json && chmod 664 /home/steeple/.senlib.json
+# torch_sendnn is built against the image's own torch, so pip must fail rather than replace it.
+# fms-model-optimizer, for FP8, asks for an older transformers than it needs, so it comes without its requirements.
+RUN python3 -c "from importlib.metadata import version; print('torch==' + version('torch'))" > /dist/torch.txt \
     && python3 -m venv --system-site-packages /opt/steeple \
-    && /opt/steeple/bin/pip install --no-cache-dir -c /dist/torch.txt "$(echo /dist/*.whl)[worker]"
+    && /opt/steeple/bin/pip install --no-cache-dir -c /dist/torch.txt "$(echo /dist/*.whl)[worker,fp8]" \
+    && /opt/steeple/bin/pip install --no-cache-dir --no-deps fms-model-optimizer==0.8.7
 ENV PATH=/opt/steeple/bin:$PATH USER=steeple HOME=/home/steeple HF_HOME=/cache/huggingface
 ENV STEEPLE_HOST=0.0.0.0 STEEPLE_METRICS_PORT=8001 STEEPLE_PORT=50053 STEEPLE_DEVICE=spyre
 USER 2000:0
 EXPOSE 50053 8001
-# The cards are known only at run time. exec lets SIGTERM reach the worker.
-ENTRYPOINT ["bash", "-c", "source /etc/profile.d/ibm-aiu-setup.sh && exec /opt/steeple/bin/steeple \"$@\"", "steeple"]
+# The cards are known only at run time. The script's status is no verdict, and IBM's image ignores it too.
+# exec lets SIGTERM reach the worker.
+ENTRYPOINT ["bash", "-c", "source /etc/profile.d/ibm-aiu-setup.sh || true; exec /opt/steeple/bin/steeple \"$@\"", "steeple"]
 CMD ["worker"]
 
 FROM base AS worker

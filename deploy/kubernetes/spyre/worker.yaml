@@ -16,7 +16,7 @@ spec:
           args: [worker, --device=spyre, --tensor-parallel-size=1]
           resources:
             # As many cards as --tensor-parallel-size.
-            limits: {ibm.com/aiu_pf: 1, cpu: "8", memory: 64Gi}
+            limits: {ibm.com/spyre_pf: 1, cpu: "8", memory: 64Gi}
           securityContext:
             # Where IBM's set-up script and compiler write is not documented.
             readOnlyRootFilesystem: false
