@@ -19,7 +19,17 @@ from worker_svc.checkpoint import check_weights as check_weights
 from worker_svc.weights.reader import loading_weights
 
 HEAD = "head.weight"
-FMS_FAMILIES = ("llama", "mistral", "granite", "granitemoehybrid", "qwen3")
+# For each model_type that fms can compute, the class that it is loaded as.
+LOADED_AS = {
+    "llama": "LlamaForCausalLM",
+    "qwen2": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "ministral": "MistralForCausalLM",
+    "ministral3": "MistralForCausalLM",
+    "granite": "GraniteForCausalLM",
+    "granitemoehybrid": "GraniteMoeHybridForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
 # fms gives every Granite 4 this padding id, whatever its vocabulary.
 GRANITE_4_PAD_ID = 100256
 
@@ -27,11 +37,10 @@ GRANITE_4_PAD_ID = 100256
 def check_family(checkpoint: Checkpoint) -> None:
     """Refuses what the decoder of cpu and cuda computes, but fms would not."""
     config = checkpoint.config
-    family, rope_type = config.model_type, config.rope_parameters.get("rope_type", "default")
-    if family not in FMS_FAMILIES:
+    if config.model_type not in LOADED_AS:
         feature = f"the architecture {config.architectures[0]}"
-    elif rope_type != "default" and (rope_type != "llama3" or checkpoint.is_granite):
-        feature = f"the RoPE scaling {rope_type} in {family}"
+    elif config.model_type == "qwen2" and checkpoint.head_dim * config.num_attention_heads != config.hidden_size:
+        feature = "a head_dim other than hidden_size / num_attention_heads in qwen2"
     else:
         return
     raise StartupError(f"Spyre runs models through ibm-fms, which lacks {feature}; --device cpu and cuda have it")
@@ -54,6 +63,9 @@ def load_model(
     arguments = _fms_arguments(checkpoint) | {"data_type": dtype, "max_expected_seq_len": max_len, **extra}
     reader = checkpoint.reader(dtype)
     readers = {name: partial(reader.floats, name) for name in reader.tensors} | dict(as_stored or {})
+    if checkpoint.config.model_type == "qwen2":  # fms has a bias in all four of attention's matrices, or in none.
+        zeros = partial(torch.zeros, checkpoint.config.hidden_size, dtype=dtype)
+        readers |= {f"model.layers.{index}.self_attn.o_proj.bias": zeros for index in range(reader.num_layers)}
     with loading_weights(dtype, checkpoint.dummy), contextlib.redirect_stdout(io.StringIO()):  # fms prints.
         model = get_model(device_type="meta", **arguments).to_empty(device=device)
         if checkpoint.is_tied:
@@ -76,11 +88,22 @@ def load_model(
             if (weight.half() if weight.itemsize == 1 else weight).max().isnan():  # torch has no maximum for FP8.
                 raise StartupError(f"the weight {name} was not filled: memory ran out, or the checkpoint holds NaN")
         model.post_init()
+        if checkpoint.rope.scaling not in ("default", "llama3"):
+            _scale_rope(model, checkpoint)
     return model.eval().requires_grad_(False)
+
+
+def _scale_rope(model: Any, checkpoint: Checkpoint) -> None:
+    """fms lacks most scalings. But it turns by looking up a table, so only the table's values need to be ours."""
+    for tables in model.base_model.rot_emb.cached_freqs.values():
+        for table in tables.values():  # [positions, head_dim / 2, 2, 2]
+            cos, sin = checkpoint.rope.table(len(table)).unbind(-1)
+            table.copy_(torch.stack([cos, -sin, sin, cos], dim=-1).view_as(table))
 
 
 def _fms_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
     config = copy.copy(checkpoint.config)
+    config.architectures = [LOADED_AS[config.model_type]]
     config.quantization_config = None  # The caller says which layers it wants.
     arguments: dict[str, Any] = _FMS_MODEL_CONFIG_REGISTRY.hf_config_to_fms_config_params(config, model_path=None)
     arguments.pop("model_path", None)
@@ -88,6 +111,8 @@ def _fms_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
     # fms looks for the scaling where transformers 4 kept it, and gives Qwen3's base a name that its model ignores.
     if rope.get("rope_type") == "llama3":
         arguments["rope_scaling"] = dict(rope)
+    if config.model_type == "qwen2":
+        arguments |= {"attn_bias": True, "mlp_bias": False}
     if config.model_type == "qwen3":
         arguments["rope_theta"] = arguments.pop("rope_base")
     # Otherwise fms's padding id stays. It changes no result, but is part of the graph that a card compiles.

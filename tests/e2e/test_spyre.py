@@ -1,9 +1,12 @@
+import json
+
 import psutil
 import pytest
 
-from steeple import InvalidRequestError
+from steeple import InvalidRequestError, SteepleError
 from tests.support.checkpoints import GRANITE, SMOL, assert_greedy, ids, write_checkpoint
-from tests.support.stack import eventually
+from tests.support.spyre import STAND_INS, write_fp8
+from tests.support.stack import ROOT, STEEPLE, as_flags, eventually
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 EAGER = {"device": "spyre-eager", "max_model_len": 258, "max_num_batched_tokens": 128, "max_batch_tkv": 320}
@@ -50,3 +53,49 @@ def test_a_card_without_its_runtime_says_what_is_missing(stack, tiny):
     worker = stack.add_worker(tiny, device="spyre")
     assert worker.process.wait(60) == 2
     assert "torch_sendnn" in worker.events("cannot_start")[0]["reason"]
+
+
+def test_two_ranks_compile_in_turns_then_serve_from_that_cache_and_lose_no_native_words(stack):
+    floats = write_checkpoint(stack.folder / "float", "granite-3", num_hidden_layers=1)
+    model, faults = write_fp8(floats, stack.folder / "fp8"), stack.folder / "faults"
+    options = {"max_model_len": 256, "max_num_batched_tokens": 64, "max_num_seqs": 4, "tensor_parallel_size": 2}
+    options["compile_cache"] = stack.folder / "cache"
+    faults.touch()
+
+    def env(journal):
+        own = {"STAND_IN_JOURNAL": str(stack.folder / journal), "STAND_IN_FAULTS": str(faults)}
+        return own | {"PYTHONPATH": f"{STAND_INS}:{ROOT}", "PYTHONUNBUFFERED": ""}
+
+    def programs(journal):
+        return sorted(map(json.loads, (stack.folder / journal).read_text().splitlines()), key=lambda p: p["rank"])
+
+    command = [*STEEPLE, "compile", str(model), "--max-load-processes=1", *as_flags(options)]
+    compiler = stack.run("compile", command, env=env("compiled"))
+    assert compiler.process.wait(300) == 0
+    compiled = programs("compiled")
+    assert [(p["rank"], p["backend"]) for p in compiled] == [(rank, "sendnn_compile_only") for rank in (0, 0, 1, 1)]
+    assert compiled[1]["ended"] <= compiled[2]["started"]
+    loads = [(event.get("rank", 0), event["event"]) for event in compiler.events() if "_weights" in event["event"]]
+    assert loads == [(rank, event) for rank in (0, 1) for event in ("loading_weights", "loaded_weights")]
+
+    stack.services.remove(compiler)
+    stack.start(model, env=env("served"), device="spyre", require_precompiled=True, **options)
+    (worker,) = stack.workers
+    for before, after in zip(compiled, programs("served"), strict=True):
+        assert after["was_cached"] and after["program"] == before["program"] and after["had_group"]
+        changed = {name for name, _ in before["environment"].items() ^ after["environment"].items()}
+        assert changed == {"FLEX_DEVICE", "DISABLE_COMPILATION"}
+
+    def said(text):
+        return [event.get("rank", 0) for event in worker.events() if event["event"].startswith(text)]
+
+    with stack.client() as client:
+        tokens = client.generate(ids(100), max_tokens=3, **GREEDY).token_ids
+        faults.write_text("0:flood 1:flood")
+        assert client.generate(ids(100), max_tokens=1, **GREEDY).token_ids == tokens[:1]
+        eventually(lambda: sorted(said("flood")) == [0] * 5000 + [1] * 5000)
+        faults.write_text("1:crash")
+        with pytest.raises(SteepleError):
+            client.generate([1, 2], max_tokens=1, timeout=1)
+    assert worker.process.wait(30) != 0
+    eventually(lambda: said("rank 1 printed this") == said("DtException on rank 1") == [1])

@@ -1,14 +1,39 @@
 """What the tests of the Spyre devices share."""
 
+import os
 import shutil
+import sys
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 
+from tests.support.checkpoints import ids
 from tests.support.quantized_checkpoints import change_config, change_tensors
 from tests.support.stack import ROOT
 
 STAND_INS = ROOT / "tests/support/stand_ins"
 EAGER = {"device": "spyre-eager", "max_model_len": 514, "max_num_batched_tokens": 128, "max_num_seqs": 4}
+CARD = EAGER | {"device": "spyre", "num_kv_blocks": None}
+
+
+@contextmanager
+def stand_in():
+    """As a new process has it: torch_sendnn can be imported but has not been, and nothing has been traced."""
+    torch._dynamo.reset()
+    for backend in "sendnn", "sendnn_compile_only":
+        torch._dynamo.backends.registry._COMPILER_FNS.pop(backend, None)
+    sys.modules.pop("torch_sendnn", None)
+    with patch.object(sys, "path", [str(STAND_INS), *sys.path]), patch.object(os, "environ", dict(os.environ)):
+        yield
+
+
+def varied_traffic(engine):
+    """Padding, a hit that skips a chunk, a hit that skips nothing, and pauses."""
+    requests = engine.generate([ids(148), ids(60)], 6)
+    requests += engine.generate([ids(148), ids(148)[:64] + ids(30), ids(1), ids(509)], 5)
+    assert [request.timeline.num_cached_tokens for request in requests[2:4]] == [64, 0]
+    return requests
 
 
 def write_fp8(source, folder, strategy="channel", scale_dtype=torch.bfloat16):

@@ -1,30 +1,37 @@
 import importlib
-import os
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from fms.models import get_model
 from transformers import GraniteConfig, LlamaConfig
 
 from steeple.common.settings import StartupError
-from tests.support.checkpoints import FAMILIES, ids, reference_logits, write_checkpoint
+from tests.support.checkpoints import FAMILIES, MORE_FAMILIES, assert_matches, ids, reference_logits, write_checkpoint
 from tests.support.engine import Engine, load
+from tests.support.spyre import CARD, EAGER, stand_in, varied_traffic
 from tests.support.stack import ROOT
 from worker_svc.batch import Batch
 from worker_svc.checkpoint import Checkpoint
 from worker_svc.devices import PlanError
 from worker_svc.devices.spyre.card import environment
 from worker_svc.devices.spyre.inputs import pad
-from worker_svc.devices.spyre.limits import choose_shapes
+from worker_svc.devices.spyre.limits import choose_shapes, doubts
 from worker_svc.devices.timing import lone_row
 from worker_svc.settings import WorkerSettings
+from worker_svc.spyre_host import share_cards
 
 GRANITE_8B = GraniteConfig(
-    num_hidden_layers=40, hidden_size=4096, vocab_size=49159, num_key_value_heads=8, max_position_embeddings=131072
+    num_hidden_layers=40,
+    intermediate_size=12800,
+    hidden_size=4096,
+    vocab_size=49159,
+    num_key_value_heads=8,
+    max_position_embeddings=131072,
 )
 UNLISTED = LlamaConfig(max_position_embeddings=131072)
-EAGER = {"device": "spyre-eager", "max_model_len": 514, "max_num_batched_tokens": 128, "max_num_seqs": 4}
 
 
 def shapes(config=UNLISTED, device="spyre", **options):
@@ -145,20 +152,46 @@ def test_impossible_settings_are_refused(options, cause):
         shapes(**options)
 
 
+@pytest.mark.parametrize(
+    ("config", "options", "doubt"),
+    [
+        (GRANITE_8B, {}, None),
+        (GRANITE_8B, {"tensor_parallel_size": 4}, None),
+        (GRANITE_8B, {"max_model_len": 2560}, "padded to 3072"),
+        (GRANITE_8B, {"max_model_len": 768}, "below 1024"),
+        (GRANITE_8B, {"max_model_len": 2048, "max_num_seqs": 6}, "not 6"),
+        (GRANITE_8B, {"tensor_parallel_size": 4, "max_batch_tkv": 262144}, "above the 131072"),
+        # A block is 10 MiB, and the weights are 15,969 MiB.
+        (GRANITE_8B, {"max_model_len": 32768, "max_num_seqs": 32}, "175 GiB on each card.* 11510 or less"),
+    ],
+)
+def test_shapes_that_a_card_dislikes_get_a_warning(config, options, doubt):
+    found = list(doubts(shapes(config, **options), Checkpoint(ROOT, config, dummy=True)))
+    assert [bool(re.search(doubt, text)) for text in found] == [True] if doubt else not found
+
+
+def workers(*ranks):
+    return [WorkerSettings(device="spyre" if count else "cpu", tensor_parallel_size=count or 1) for count in ranks]
+
+
+def test_the_workers_of_a_host_get_cards_of_their_own():
+    assert share_cards(workers(4, 0), {}) == [{}, {}]
+    assert [share["SPYRE_DEVICES"] for share in share_cards(workers(2, 2), {})] == ["0,1", "2,3"]
+    first, _, last = share_cards(workers(1, 0, 2), {"SPYRE_DEVICES": "7, 5,4,1"})
+    assert (first["SPYRE_DEVICES"], last) == ("7", {"SPYRE_DEVICES": "5,4", "AIU_WORLD_SIZE": "2"})
+    addresses = {"AIU_WORLD_RANK_0": "0000:1a:00.0", "AIU_WORLD_RANK_1": "0000:3b:00.0"}
+    assert share_cards(workers(1, 1), addresses)[1] == {"AIU_WORLD_RANK_0": "0000:3b:00.0", "AIU_WORLD_SIZE": "1"}
+    for present in addresses, {"SPYRE_DEVICES": "0,1"}:
+        with pytest.raises(StartupError, match=r"need 3 cards in all, and .* names 2"):
+            share_cards(workers(1, 2), present)
+
+
 def test_the_environment_keeps_a_deployments_choices_but_not_its_shapes():
     present = {"FLEX_HDMA_COLLSIZE": "1", "VLLM_DT_CHUNK_LEN": "64"}
     found = present | environment(shapes(GRANITE_8B, tensor_parallel_size=4), 3, 8, present)
     names = "VLLM_DT_CHUNK_LEN", "FLEX_HDMA_COLLSIZE", "FLEX_HDMA_P2PSIZE", "RANK", "WORLD_SIZE", "DT_PARALLEL_THREADS"
     assert [found[name] for name in names] == ["4096", "1", "268435456", "3", "4", "8"]
     assert environment(shapes(max_num_seqs=1), 0, 1, {})["VLLM_DT_MAX_BATCH_SIZE"] == "2"
-
-
-def varied_traffic(engine):
-    """Padding, a hit that skips a chunk, a hit that skips nothing, and pauses."""
-    requests = engine.generate([ids(148), ids(60)], 6)
-    requests += engine.generate([ids(148), ids(148)[:64] + ids(30), ids(1), ids(509)], 5)
-    assert [request.timeline.num_cached_tokens for request in requests[2:4]] == [64, 0]
-    return requests
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -168,6 +201,17 @@ def test_eager_matches_transformers(family, tmp_path):
     for request in varied_traffic(engine):
         expected = reference_logits(folder, request.tokens[:-1], request.num_generated)
         torch.testing.assert_close(engine.logits(request), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", MORE_FAMILIES)
+def test_a_further_family_matches_transformers_or_is_refused_by_name(family, tmp_path):
+    folder, options = write_checkpoint(tmp_path, family), EAGER | {"max_model_len": 384}
+    if name := {"phi3": "Phi3", "smollm3": "SmolLM3"}.get(MORE_FAMILIES[family]["model_type"]):
+        with pytest.raises(StartupError, match=f"lacks the architecture {name}ForCausalLM"):
+            load(folder, **options)
+    else:
+        engine = Engine(load(folder, **options))
+        assert_matches(folder, engine, engine.generate([ids(300), ids(5)], 3))
 
 
 def test_the_fast_operator_equals_the_shipped_one(tiny):
@@ -180,18 +224,32 @@ def test_the_fast_operator_equals_the_shipped_one(tiny):
         torch.testing.assert_close([part[1:] for part in ours], [part[1:] for part in theirs], atol=1e-4, rtol=0)
 
 
-def test_warm_up_compiles_two_graphs_and_traffic_adds_none(tiny, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "tests/support/stand_ins")
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-    device = load(tiny, **EAGER | {"device": "spyre", "num_kv_blocks": None})
-    runtime = importlib.import_module("torch_sendnn")
-    assert runtime.environment_at_import["VLLM_DT_MAX_CONTEXT_LEN"] == "576"
-    device.warm_up()
-    assert runtime.graphs == [(True, torch.float32)] * 2
-    assert all(part.dtype == torch.float16 and not part.any() for layer in device.rank.cache for part in layer)
+def test_warm_up_compiles_two_graphs_and_traffic_adds_none(tiny):
+    with stand_in():
+        device = load(tiny, **CARD)
+        runtime = importlib.import_module("torch_sendnn")
+        assert runtime.environment_at_import["VLLM_DT_MAX_CONTEXT_LEN"] == "576"
+        device.warm_up()
+        assert runtime.graphs == [(True, torch.float32)] * 2
+        assert all(part.dtype == torch.float16 and not part.any() for layer in device.rank.cache for part in layer)
 
-    engine = Engine(device)
-    for request in varied_traffic(engine):
-        expected = reference_logits(tiny, request.tokens[:-1], request.num_generated)
-        torch.testing.assert_close(engine.logits(request), expected, atol=0.1, rtol=0)
-    assert len(runtime.graphs) == 2
+        engine = Engine(device)
+        for request in varied_traffic(engine):
+            expected = reference_logits(tiny, request.tokens[:-1], request.num_generated)
+            torch.testing.assert_close(engine.logits(request), expected, atol=0.1, rtol=0)
+        assert len(runtime.graphs) == 2
+
+
+@pytest.mark.parametrize("family", ["granite-3", "llama"])
+def test_a_card_gets_the_model_that_fms_itself_would_load(family, tmp_path):
+    """IBM's plugin compiles that one, and all of this shows in a graph."""
+
+    def traits(model):
+        (tables,) = model.base_model.rot_emb.cached_freqs.values()
+        parameters = {name: (weight.shape, weight.requires_grad) for name, weight in model.named_parameters()}
+        return tables[1].shape, model.base_model.embedding.padding_idx, parameters
+
+    folder = write_checkpoint(tmp_path, family, intermediate_size=128)
+    with stand_in():
+        ours = load(folder, **CARD).rank._model.model
+    assert traits(ours) == traits(get_model("hf_pretrained", model_path=str(folder), fused_weights=False))

@@ -1,8 +1,8 @@
 """Stands in for IBM's runtime: backends that count graphs and run them on the CPU, and a cache of "programs".
 
 A program's name is a hash of its graph, the graph's inputs, the rank and the sizes. As on a card, programs are made on
-leaving `warmup_mode`. STAND_IN_JOURNAL names a file that gets a line for each. STAND_IN_FAULT=RANK:KIND makes that rank
-misbehave there, as native code that holds the GIL would: `flood` or `crash`.
+leaving `warmup_mode`. STAND_IN_JOURNAL names a file that gets a line for each. While the file that STAND_IN_FAULTS
+names holds RANK:flood or RANK:crash, that rank's graphs misbehave as native code that holds the GIL would.
 """
 
 import ctypes
@@ -15,7 +15,8 @@ from pathlib import Path
 
 import torch
 
-environment_at_import = dict(os.environ)
+_READ = ("VLLM_DT_", "COMPILATION_", "DISABLE_COMPILATION", "FLEX_", "TORCH_SENDNN_", "DT", "RANK", "WORLD_SIZE")
+environment_at_import = {name: value for name, value in os.environ.items() if name.startswith(_READ)}
 had_group_at_import = torch.distributed.is_initialized()
 # For each graph, whether it was traced during warm-up, and the type of its first output.
 graphs = []
@@ -32,7 +33,6 @@ def warmup_mode():
     _warming_up = True
     yield
     _warming_up = False
-    _misbehave()
     while _pending:
         _build(*_pending.pop(0))
 
@@ -47,7 +47,12 @@ def _register(name):
         described = [(x.shape, x.stride(), x.dtype, x.requires_grad) if torch.is_tensor(x) else x for x in inputs]
         texts.append("\n".join([graph.code, *map(str, described)]))
         _pending.append((name, texts[-1]))
-        return graph.forward
+
+        def program(*inputs):
+            _misbehave()
+            return graph.forward(*inputs)
+
+        return program
 
     torch._dynamo.register_backend(backend, name)
 
@@ -68,7 +73,7 @@ def _build(backend, text):
         time.sleep(0.05)
         if is_kept:
             Path(variables["TORCH_SENDNN_CACHE_DIR"], program).touch()
-    if path := variables.get("STAND_IN_JOURNAL"):
+    if path := os.environ.get("STAND_IN_JOURNAL"):
         line = {"rank": _rank, "backend": backend, "program": program, "was_cached": was_cached, "started": started}
         line |= {"ended": time.time(), "had_group": had_group_at_import, "environment": variables}
         with open(path, "a") as journal:
@@ -77,7 +82,7 @@ def _build(backend, text):
 
 def _misbehave():
     libc = ctypes.PyDLL(None)  # Its calls keep the GIL.
-    faults = os.environ.get("STAND_IN_FAULT", "").split(",")
+    faults = Path(os.environ.get("STAND_IN_FAULTS", os.devnull)).read_text().split()
     if f"{_rank}:flood" in faults:
         flood = b"".join(b"flood %d of rank %d %s\n" % (line, _rank, b"." * 80) for line in range(5000))
         libc.write(2, flood, len(flood))

@@ -16,6 +16,7 @@ from worker_svc.loading import load_model
 from worker_svc.weights.files import find_files
 from worker_svc.weights.safetensors_files import choose_weight_files, list_tensors
 from worker_svc.weights.stored import Stored
+from worker_svc.weights.transformers_model import text_tensors
 
 DTYPE = torch.float8_e4m3fn
 ATTENTION_NAME = "spyre_paged_attn_fp8"
@@ -30,10 +31,10 @@ LINEAR_CONFIG = {
 def check_fp8(checkpoint: Checkpoint) -> None:
     """Refuses what cannot run, before any rank starts."""
     _layer_tensors(checkpoint)
-    if missing := [name for name in ("fms_mo", "torchao", "pandas", "pkginfo") if not find_spec(name)]:
+    if missing := [name for name in ("torchao", "fms_mo") if not find_spec(name)]:
         raise StartupError(
             f"FP8 on Spyre needs the extra steeple[fp8] and fms-model-optimizer ({missing[0]} is missing). In "
-            "Steeple's folder, run: pip install '.[fp8]' && pip install --no-deps 'fms-model-optimizer==0.8.*'"
+            "Steeple's folder, run: pip install '.[fp8]' && pip install --no-deps fms-model-optimizer==0.8.7"
         )
 
 
@@ -75,7 +76,7 @@ def values_of(part: Tensor) -> Tensor:
 def _layer_tensors(checkpoint: Checkpoint) -> dict[str, tuple[Stored, Stored]]:
     """The values and scales of every matrix in the layers, which the checkpoint itself offers only multiplied."""
     names = choose_weight_files(find_files(str(checkpoint.folder)), checkpoint.config.to_dict())
-    stored, _ = list_tensors([checkpoint.folder / name for name in names])
+    stored = text_tensors(list_tensors([checkpoint.folder / name for name in names])[0])
     found = {}
     for name, matrix in checkpoint.tensors.items():
         if len(matrix.shape) != 2 or ".layers." not in name:

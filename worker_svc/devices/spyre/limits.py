@@ -113,7 +113,7 @@ def doubts(shapes: CompiledSizes, checkpoint: Checkpoint) -> Iterator[str]:
 
     value_bytes = 1 if shapes.is_fp8 else 2
     block_bytes = 2 * checkpoint.config.num_hidden_layers * prod(block_shape(shapes, checkpoint)) * value_bytes
-    weight_bytes = sum(map(prod, checkpoint.shapes.values())) * value_bytes // shapes.ranks
+    weight_bytes = sum(map(prod, checkpoint.expected_shapes().values())) * value_bytes // shapes.ranks
     if (needed := weight_bytes + (shapes.num_blocks or 0) * block_bytes) > CARD_BYTES:
         yield (
             f"the weights and {shapes.num_blocks} KV blocks take {needed >> 30} GiB on each card, which has "

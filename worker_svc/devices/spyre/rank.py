@@ -139,7 +139,8 @@ def _load(settings: WorkerSettings, checkpoint: Checkpoint, shapes: CompiledSize
         return model
     # The length of RoPE's table and requires_grad change no result, but they are part of a graph. With the values that
     # IBM's plugin has, programs that were compiled for it can be found in a cache.
-    model = load(checkpoint, dtype, checkpoint.config.max_position_embeddings, **sharding).requires_grad_(True)
+    positions = max(checkpoint.config.max_position_embeddings, shapes.max_model_len)
+    model = load(checkpoint, dtype, positions, **sharding).requires_grad_(True)
     for module in model.modules():
         if sharding and hasattr(module, "weight_scale"):
             module.weight.requires_grad = module.weight_scale.requires_grad = False
