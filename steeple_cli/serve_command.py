@@ -26,6 +26,8 @@ _WORKERS = click.Option(
     ["--workers"], type=click.IntRange(1, 256), default=1, envvar="STEEPLE_WORKERS", help="Processes for each model."
 )
 _FOR = click.Option(["--for"], metavar="MODEL", expose_value=False, help="Give the flags that follow to MODEL alone.")
+_FOR_MODEL = click.Command("--for", params=[*parameters(WorkerSettings, without=_NOT_A_MODELS), _WORKERS])
+_MODEL_FLAGS = {flag for option in _FOR_MODEL.params for flag in (*option.opts, *option.secondary_opts)}
 
 
 class ServeCommand(click.Command):
@@ -44,18 +46,14 @@ class ServeCommand(click.Command):
         for argument in translate(ctx, args):
             if argument.startswith("--for="):
                 section = sections.setdefault(argument.removeprefix("--for="), [])
-            else:
-                section.append(argument)
+            else:  # The server's flags may stand anywhere.
+                (section if argument.partition("=")[0] in _MODEL_FLAGS else common).append(argument)
         rest = super().parse_args(ctx, common)
         ctx.params["own_flags"] = {model: _own_flags(ctx, model, section) for model, section in sections.items()}
         return rest
 
 
 def _own_flags(parent: click.Context, model: str, arguments: list[str]) -> dict[str, Any]:
-    command = click.Command("--for", params=[*parameters(WorkerSettings, without=_NOT_A_MODELS), _WORKERS])
-    try:
-        ctx = command.make_context(f"--for {model}", arguments, parent)
-    except click.NoSuchOption as error:
-        raise click.UsageError(f"{error.option_name} is not a model's flag; the server's go before --for") from None
+    ctx = _FOR_MODEL.make_context(f"--for {model}", arguments, parent)
     typed = [name for name in ctx.params if ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE]
     return {name: ctx.params[name] for name in typed}

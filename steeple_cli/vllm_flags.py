@@ -68,7 +68,7 @@ _TABLE = {
     "--use-v2-block-manager -O0 -O1 -O2 -O3": _SWITCH,
     # A model's own code is never run. One that needs it is refused when it loads.
     "--trust-remote-code --no-trust-remote-code": _SWITCH,
-    "--reasoning-parser --chat-template-content-format --guided-decoding-backend --scheduling-policy --seed "
+    "--chat-template-content-format --guided-decoding-backend --scheduling-policy --seed "
     "--block-size --swap-space --num-scheduler-steps --num-speculative-tokens --distributed-executor-backend "
     "--compilation-config -cc -O --max-seq-len-to-capture --attention-backend --prefix-caching-hash-algo "
     "--uvicorn-log-level --max-log-len --limit-mm-per-prompt --api-server-count": _HINT,

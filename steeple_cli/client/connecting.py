@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
@@ -35,6 +35,10 @@ class ClientSettings:
         return Client(self.address, api_key=self.api_key, timeout=self.timeout, tls=tls if secure else None)
 
 
+# It has no variable, since STEEPLE_MODEL says what to serve, which need not be the name that clients use.
+model_option = click.option("--model", metavar="NAME", help="Which of the served models is meant.")
+
+
 @contextmanager
 def connected(values: dict[str, Any]) -> Iterator[Client]:
     try:
@@ -44,6 +48,6 @@ def connected(values: dict[str, Any]) -> Iterator[Client]:
         raise click.ClickException(str(error)) from None
 
 
-def harmless(text: str) -> str:
+def harmless(text: str, stream: TextIO | None = None) -> str:
     """On a terminal, a model's or a user's text must not move the cursor or set the title."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text) if sys.stdout.isatty() else text
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text) if (stream or sys.stdout).isatty() else text

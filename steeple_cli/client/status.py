@@ -13,8 +13,18 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from steeple import Client, DeadlineExceededError, Status, SteepleError, UnavailableError
-from steeple_cli.client.connecting import ClientSettings, connected, harmless
+from steeple import (
+    Client,
+    DeadlineExceededError,
+    ModelKind,
+    ModelNotFoundError,
+    ModelStatus,
+    Status,
+    SteepleError,
+    UnavailableError,
+    WorkerStatus,
+)
+from steeple_cli.client.connecting import ClientSettings, connected, harmless, model_option
 from steeple_cli.flags import parameters
 
 # A frozen gateway must not pass for an idle one.
@@ -24,11 +34,13 @@ WATCH_TIMEOUT_SECONDS = 5
 @click.command(params=parameters(ClientSettings))
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, one line a second.")
 @click.option("--watch", is_flag=True, help="Refresh every second until Ctrl-C.")
-def status(as_json: bool, watch: bool, **values: Any) -> None:
-    """Show the model, the queue and the workers."""
+@model_option
+def status(as_json: bool, watch: bool, model: str | None, **values: Any) -> None:
+    """Show the models, their queues and the workers."""
     console = Console()
     with connected(values) as client, suppress(KeyboardInterrupt):
-        readings = _watch(client, values["timeout"] or WATCH_TIMEOUT_SECONDS) if watch else [client.status()]
+        timeout = values["timeout"] or WATCH_TIMEOUT_SECONDS
+        readings = _watch(client, model, timeout) if watch else [client.status(model=model)]
         if watch and console.is_terminal and not as_json:
             with Live(console=console, auto_refresh=False) as live:
                 for reading in readings:
@@ -41,12 +53,12 @@ def status(as_json: bool, watch: bool, **values: Any) -> None:
                     console.print(_view(reading))
 
 
-def _watch(client: Client, timeout: float) -> Iterator[Status | SteepleError]:
+def _watch(client: Client, model: str | None, timeout: float) -> Iterator[Status | SteepleError]:
     """Carries on through an outage, which is when people watch."""
     while True:
         try:
-            yield client.status(timeout=timeout)
-        except UnavailableError as error:
+            yield client.status(model=model, timeout=timeout)
+        except (UnavailableError, ModelNotFoundError) as error:
             yield error
         except DeadlineExceededError:
             yield UnavailableError(f"the gateway or its scheduler did not answer in {timeout:g} s")
@@ -58,20 +70,36 @@ def _view(status: Status | SteepleError) -> Group:
         return Group(Text(harmless(str(status))))
     if not status.has_scheduler:
         return Group(Text("not ready: the gateway cannot reach its scheduler"))
-    state = "ready" if status.ready else "not ready"
-    title = f"{status.model or 'no model yet'}: {state}, context {status.max_model_len}, {status.num_waiting} waiting"
-    headers = "device", "running", "paused", "KV blocks", "cached", "tokens", "accepted"
-    table = Table(Column("worker", overflow="fold"), *headers, box=None, pad_edge=False)
-    for worker in status.workers:
-        cells = (
-            worker.id + " (draining)" * worker.draining,
-            worker.device,
-            worker.num_running,
-            worker.num_paused,
-            f"{worker.used_blocks}/{worker.total_blocks}",
-            f"{worker.cached_tokens / max(worker.prompt_tokens, 1):.0%}",
-            worker.generated_tokens,
-            f"{worker.accepted_tokens / worker.draft_tokens:.0%}" if worker.draft_tokens else "-",
+    if not status.models:
+        return Group(Text(f"no model yet: not ready, {status.num_waiting} waiting"))
+    parts: list[Text | Table] = []
+    for model in status.models:
+        also = f" (also {', '.join(model.aliases)})" if model.aliases else ""
+        state = "ready" if model.ready else "not ready"
+        title = (
+            f"{model.name}: {state} to {model.kind}, context {model.max_model_len}, {model.num_waiting} waiting{also}"
         )
-        table.add_row(*(Text(harmless(str(cell))) for cell in cells))
-    return Group(Text(harmless(title)), table)
+        workers = [worker for worker in status.workers if worker.model == model.name]
+        parts += [Text(), Text(harmless(title)), _workers(model, workers)]
+    return Group(*parts[1:])
+
+
+def _workers(model: ModelStatus, workers: list[WorkerStatus]) -> Table:
+    generates = model.kind == ModelKind.GENERATE
+    headers = ("paused", "KV blocks", "cached", "tokens", "accepted") if generates else ("input tokens",)
+    table = Table(Column("worker", overflow="fold"), "device", "running", *headers, box=None, pad_edge=False)
+    for worker in workers:
+        label = worker.id + " (draining)" * worker.draining + " (replaced)" * (worker.revision != model.revision)
+        figures = _generation_figures(worker) if generates else [worker.prompt_tokens]
+        table.add_row(*(Text(harmless(str(cell))) for cell in (label, worker.device, worker.num_running, *figures)))
+    return table
+
+
+def _generation_figures(worker: WorkerStatus) -> list[object]:
+    return [
+        worker.num_paused,
+        f"{worker.used_blocks}/{worker.total_blocks}",
+        f"{worker.cached_tokens / max(worker.prompt_tokens, 1):.0%}",
+        worker.generated_tokens,
+        f"{worker.accepted_tokens / worker.draft_tokens:.0%}" if worker.draft_tokens else "-",
+    ]

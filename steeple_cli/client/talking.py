@@ -9,9 +9,9 @@ from typing import Any
 
 import click
 
-from steeple import Client, Completion, InvalidRequestError, Stream
+from steeple import Chunk, Client, Completion, InvalidRequestError, ModelKind, Stream
 from steeple.common.settings import flag
-from steeple_cli.client.connecting import ClientSettings, connected, harmless
+from steeple_cli.client.connecting import ClientSettings, connected, harmless, model_option
 from steeple_cli.flags import build, parameters
 
 
@@ -26,8 +26,16 @@ class SamplingFlags:
 
 
 def _show(stream: Stream) -> Completion:
-    chunks = []
+    """Reasoning goes to standard error, so that a pipe gets the answer alone."""
+    chunks: list[Chunk] = []
+    is_reasoning = False
     for chunk in stream:
+        if chunk.reasoning:
+            click.secho(harmless(chunk.reasoning, sys.stderr), nl=False, err=True, dim=True)
+            is_reasoning = True
+        if is_reasoning and chunk.text:
+            click.echo("\n", err=True)
+            is_reasoning = False
         print(harmless(chunk.text), end="", flush=True)
         chunks.append(chunk)
     print()
@@ -38,9 +46,10 @@ def _show(stream: Stream) -> Completion:
 @click.argument("prompt")
 @click.option("--stop", multiple=True, help="A string that ends the text. May be repeated.")
 @click.option("--json", "as_json", is_flag=True, help="Print the whole result, with its timings, as JSON.")
-def generate(prompt: str, stop: tuple[str, ...], as_json: bool, **values: Any) -> None:
+@model_option
+def generate(prompt: str, stop: tuple[str, ...], as_json: bool, model: str | None, **values: Any) -> None:
     """Continue PROMPT, or standard input if it is -."""
-    options: Any = asdict(build(SamplingFlags, values)) | {"stop": stop}
+    options: Any = asdict(build(SamplingFlags, values)) | {"stop": stop, "model": model}
     with connected(values) as client:
         text = click.open_file("-", encoding="utf-8-sig").read() if prompt == "-" else prompt
         if as_json:
@@ -55,29 +64,34 @@ def generate(prompt: str, stop: tuple[str, ...], as_json: bool, **values: Any) -
 @click.command(params=parameters(SamplingFlags, ClientSettings))
 @click.argument("message", required=False)
 @click.option("--system", help="The system prompt.")
-def chat(message: str | None, system: str | None, **values: Any) -> None:
+@model_option
+def chat(message: str | None, system: str | None, model: str | None, **values: Any) -> None:
     """Talk to the model, or ask it the one MESSAGE."""
-    options: Any = asdict(build(SamplingFlags, values))
-    history = [{"role": "system", "content": system}] if system else []
+    options: Any = asdict(build(SamplingFlags, values)) | {"model": model}
+    history: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     with connected(values) as client:
-        for line in _lines(client) if message is None else [message]:
+        for line in _lines(client, model) if message is None else [message]:
             turn = {"role": "user", "content": line}
             try:
                 reply = _show(client.stream_chat([*history, turn], **options))
-                history += [turn, {"role": "assistant", "content": reply.text}]
+                history += [turn, reply.message]
             except (KeyboardInterrupt, InvalidRequestError) as error:
                 if message is not None or not sys.stdin.isatty():
                     raise
                 click.echo(f"\n{error}", err=True)
 
 
-def _lines(client: Client) -> Iterator[str]:
+def _lines(client: Client, model: str | None) -> Iterator[str]:
     if not sys.stdin.isatty():
         yield from filter(None, map(str.strip, click.open_file("-", encoding="utf-8-sig")))
         return
     with suppress(ImportError):
         import readline  # noqa: F401  Gives input() editing and history.
-    print(f"Chatting with {harmless(client.status().model)}. Ctrl-C stops a reply; Ctrl-D leaves.")
+    status = client.status(model=model)
+    names = [served.name for served in status.models if served.kind == ModelKind.GENERATE]
+    if len(names) > 1:
+        raise click.UsageError(f"choose a --model: {harmless(', '.join(names))}")
+    print(f"Chatting with {harmless(status.model)}. Ctrl-C stops a reply; Ctrl-D leaves.")
     with suppress(EOFError, KeyboardInterrupt):
         while True:
             if line := input("> ").strip():

@@ -1,6 +1,7 @@
 """`steeple serve` and the client commands, as a user runs them."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -13,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from steeple import Client
 from tests.support.checkpoints import assert_greedy, ids
+from tests.support.encoders import write_encoder
 from tests.support.stack import STEEPLE, eventually, free_port, http_get
 
 
@@ -75,6 +77,35 @@ def test_serve_answers_restarts_a_child_and_stops_on_ctrl_c(stack, tiny):
     assert not alive(children)
     assert '"warning"' not in service.log().partition('"stopping"')[2]
     assert stack.records()[-1]["request_id"] == again.request_id
+
+
+def test_one_command_serves_a_generator_and_an_embedder(stack, tiny):
+    embedder = str(write_encoder(stack.folder / "embedder"))
+    flags = ["--cpu-kernels=portable", "--max-model-len=300", "--trust-remote-code", "--perf-log-dir", stack.folder]
+    service = serve(stack, tiny, embedder, *flags, "--for", tiny, "--served-model-name", "chat", "gpt")
+    eventually(lambda: http_get(service.port, "/ready")[0] == 200 or service.process.poll() is not None, 400)
+    with Client(service.address) as client:
+        served = [(model.name, model.kind, model.ready, model.max_model_len) for model in client.status().models]
+        assert served == [(embedder, "embed", True, 192), ("chat", "generate", True, 300)]
+        (vector,) = client.embed("hi").vectors
+    assert service.events("flags_without_effect")[0]["flags"] == ["--trust-remote-code"]
+
+    address = f"--address={service.address}"
+    assert run("chat", "hi", "--max-tokens=2", "--model=gpt", address).returncode == 0
+    shown = run("status", address, env=os.environ | {"COLUMNS": "300"}).stdout
+    assert f"{embedder}: ready to embed" in shown and "chat: ready to generate" in shown and "(also gpt)" in shown
+    bodies = {"embeddings": {"input": "hi"}, "responses": {"input": "hi", "max_output_tokens": 16}}
+    lines = [json.dumps({"custom_id": route, "url": f"/v1/{route}", "body": body}) for route, body in bodies.items()]
+    batch = run("batch", "-", "-", f"--url=http://127.0.0.1:{service.port}", input="\n".join(lines))
+    replies = {line["custom_id"]: line["response"]["body"] for line in map(json.loads, batch.stdout.splitlines())}
+    assert replies["embeddings"]["data"][0]["embedding"] == pytest.approx(vector)
+    assert replies["responses"]["model"] == "chat"
+
+    service.process.terminate()
+    assert service.process.wait(30) == 0
+    report = json.loads(run("report", "--json", stack.folder / "request_metrics.jsonl").stdout)
+    assert {model["model"]: model["e2e"]["count"] for model in report["models"]} == {embedder: 2, "chat": 2}
+    assert report["encoder_requests"] == 2
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

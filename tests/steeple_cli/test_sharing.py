@@ -66,6 +66,12 @@ def test_flags_go_to_every_model_that_they_suit_and_those_after_for_to_one(share
     assert each(share("embed rank"), "max_model_len") == {"embed": [(900,)], "rank": [(900,)]}
 
 
+def test_the_servers_flags_may_follow_for():
+    values = serve.make_context("serve", shlex.split("a b --for b --port 1 --no-speculate --no-interleave")).params
+    assert (values["port"], values["interleave"], values["speculate"]) == (1, False, True)
+    assert values["own_flags"] == {"b": {"speculate": False}}
+
+
 def test_a_generators_variable_does_not_reach_an_encoder(share, monkeypatch):
     monkeypatch.setenv("VLLM_DT_MAX_BATCH_TKV_LIMIT", "4096")
     groups = share("chat embed")
@@ -79,7 +85,7 @@ def test_a_generators_variable_does_not_reach_an_encoder(share, monkeypatch):
         ("chat chat", "named twice"),
         ("chat embed --served-model-name a", "--served-model-name must come after --for"),
         ("chat --for embed --threads 1", "must repeat one of the models: chat"),
-        ("chat embed --for embed --port 1", "--port is not a model's flag"),
+        ("chat embed --for embed --thread 1", "No such option"),
         ("chat embed --for embed --threads 0", "0 is not in the range"),
         ("chat ./missing", "./missing is not a folder"),
     ],
