@@ -43,7 +43,12 @@ x-worker-environment: &worker-environment
   <<: *environment
   HF_TOKEN:
   STEEPLE_MODEL:
+  STEEPLE_REVISION:
   STEEPLE_SERVED_MODEL_NAME:
+  STEEPLE_SERVED_MODEL_ALIASES:
+  STEEPLE_REPLACE:
+  STEEPLE_TOOL_CALL_PARSER:
+  STEEPLE_REASONING_PARSER:
   STEEPLE_DTYPE:
   STEEPLE_QUANTIZATION:
   STEEPLE_KV_CACHE_DTYPE:
@@ -53,6 +58,12 @@ x-worker-environment: &worker-environment
   STEEPLE_MAX_NUM_SEQS:
   STEEPLE_MAX_NUM_BATCHED_TOKENS:
   STEEPLE_NUM_KV_BLOCKS:
+
+x-encoder-environment: &encoder-environment
+  <<: *environment
+  HF_TOKEN:
+  STEEPLE_CPU_KERNELS:
+  STEEPLE_QUANTIZATION: ${ENCODER_QUANTIZATION:-}
 
 x-worker: &worker
   <<: *service
@@ -74,6 +85,7 @@ services:
     environment:
       <<: *environment
       STEEPLE_API_KEY:
+      STEEPLE_ALLOWED_ORIGINS:
     ports:
       - ${GATEWAY_ADDRESS:-127.0.0.1}:${GATEWAY_HTTP_PORT:-8000}:8000
       - ${GATEWAY_ADDRESS:-127.0.0.1}:${GATEWAY_GRPC_PORT:-50051}:50051
@@ -83,6 +95,8 @@ services:
       worker: {condition: service_started}
       worker-cuda: {condition: service_started, required: false}
       worker-spyre: {condition: service_started, required: false}
+      embedder: {condition: service_started, required: false}
+      reranker: {condition: service_started, required: false}
 
   scheduler:
     <<: *service
@@ -98,7 +112,7 @@ services:
       <<: *healthcheck
       start_period: 30s
 
-  worker:
+  worker: &cpu-worker
     <<: *worker
     image: steeple-worker
     build:
@@ -112,6 +126,23 @@ services:
     # A worker sizes its threads and KV pool from these. Without them, every replica would claim the whole host.
     cpus: ${WORKER_CPUS:-2}
     mem_limit: ${WORKER_MEMORY:-6g}
+
+  # A further model is a further service. These two take none of the chat model's settings.
+  embedder:
+    <<: *cpu-worker
+    profiles: [retrieval]
+    image: steeple-embedder
+    environment:
+      <<: *encoder-environment
+      STEEPLE_MODEL: ${EMBEDDER_MODEL:-ibm-granite/granite-embedding-30m-english}
+
+  reranker:
+    <<: *cpu-worker
+    profiles: [retrieval]
+    image: steeple-reranker
+    environment:
+      <<: *encoder-environment
+      STEEPLE_MODEL: ${RERANKER_MODEL:-cross-encoder/ms-marco-MiniLM-L6-v2}
 
   worker-cuda:
     <<: *worker
@@ -138,6 +169,9 @@ services:
       <<: *worker-environment
       STEEPLE_TENSOR_PARALLEL_SIZE:
       STEEPLE_MAX_BATCH_TKV:
+      STEEPLE_COMPILE_CACHE:
+      STEEPLE_REQUIRE_PRECOMPILED:
+      STEEPLE_MAX_LOAD_PROCESSES:
       AIU_WORLD_SIZE: ${STEEPLE_TENSOR_PARALLEL_SIZE:-1}
       SPYRE_DEVICES:
     devices: ["/dev/vfio:/dev/vfio"]

@@ -15,7 +15,7 @@ from tests.deploy.containers import API_KEY, Compose, parse_settings
 from tests.deploy.manifests import compose_services, images, output, tool
 from tests.support.stack import ROOT, http_get
 
-OURS = ["gateway", "scheduler", "worker", "worker-cuda", "worker-spyre"]
+OURS = ["gateway", "scheduler", "worker", "worker-cuda", "worker-spyre", "embedder", "reranker"]
 MONITORING = ROOT / "deploy/monitoring"
 PANELS = [panel for panel in json.loads((MONITORING / "dashboard.json").read_text())["panels"] if "targets" in panel]
 
@@ -54,7 +54,12 @@ def complete(compose, key=API_KEY, **body):
 
 @pytest.mark.parametrize(
     ("profile", "added"),
-    [("cuda", {"worker-cuda"}), ("spyre", {"worker-spyre"}), ("monitoring", {"prometheus", "grafana"})],
+    [
+        ("cuda", {"worker-cuda"}),
+        ("spyre", {"worker-spyre"}),
+        ("monitoring", {"prometheus", "grafana"}),
+        ("retrieval", {"embedder", "reranker"}),
+    ],
 )
 def test_a_profile_adds_its_services(profile, added):
     assert compose_services(profile).keys() == {"gateway", "scheduler", "worker"} | added
@@ -72,11 +77,17 @@ def test_a_service_accepts_its_settings_and_has_time_to_drain(services, name, mo
     settings = parse_settings(service["command"], image.env | service["environment"], monkeypatch)
     assert seconds(service["stop_grace_period"]) >= settings["drain_timeout"] + 5
     assert {value for flag, value in settings.items() if flag.endswith("port")} == set(image.ports)
-    if name.startswith("worker"):
+    if service["command"][0] == "worker":
         assert settings["device"] == image.env["STEEPLE_DEVICE"]
         (cache,) = service["volumes"]
         assert Path(image.env["HF_HOME"]).is_relative_to(cache["target"])
         assert name in services["gateway"]["depends_on"], "the gateway must drain before the workers stop"
+
+
+def test_an_encoder_takes_none_of_the_chat_models_settings(monkeypatch):
+    services = compose_services("retrieval", STEEPLE_MODEL="chat", STEEPLE_MAX_MODEL_LEN="4096", EMBEDDER_MODEL="mine")
+    settings = parse_settings(services["embedder"]["command"], services["embedder"]["environment"], monkeypatch)
+    assert (settings["model"], settings["max_model_len"], settings["quantization"]) == ("mine", None, None)
 
 
 def test_grafana_is_given_the_dashboard_and_its_data_source(services):
@@ -147,7 +158,7 @@ def test_every_dashboard_and_autoscaler_query_returns_data(compose):
     (rule,) = yaml.safe_load((ROOT / "deploy/kubernetes/prometheus-adapter.yaml").read_text())["rules"]["external"]
 
     def has_data(target):
-        found = query(target["expr"].replace("$__rate_interval", "1m"))
+        found = query(target["expr"].replace("$__rate_interval", "1m").replace("$model", ".*"))
         labels = set(re.findall(r"{{(\w+)}}", target["legendFormat"]))
         return found and all(labels <= series["metric"].keys() for series in found)
 
@@ -166,10 +177,11 @@ def test_every_dashboard_and_autoscaler_query_returns_data(compose):
 
     # In a cluster the label is the namespace.
     offered = {series["metric"]["__name__"] for series in query(rule["seriesQuery"].replace("namespace", "job"))}
-    assert offered == {"steeple_waiting_requests", "steeple_running_requests"}
+    assert offered == {"steeple_waiting_requests", "steeple_running_requests", "steeple_waiting_tokens"}
     for name in offered:
         expression = rule["metricsQuery"].replace("<<.Series>>", name).replace("<<.LabelMatchers>>", 'job="scheduler"')
         assert len(query(expression)) == 1
+        assert query(f'{name}{{model="{compose.config["worker"]["environment"]["STEEPLE_MODEL"]}"}}')
 
 
 def test_scaling_down_keeps_a_stream_and_the_health_checks_follow(compose):

@@ -11,7 +11,8 @@ from tests.deploy.manifests import images, kubernetes_objects, of_kind
 from tests.support.stack import ROOT, http_get
 
 SECRETS = {"steeple-credentials": {"api-key": API_KEY, "internal-token": TOKEN}}
-each_overlay = pytest.mark.parametrize("overlay", ["base", "cuda", "spyre"])
+OVERLAYS, ENCODERS = ["base", "cuda", "spyre"], ["embedder", "reranker"]
+each_overlay = pytest.mark.parametrize("overlay", OVERLAYS)
 
 
 class Pod:
@@ -45,7 +46,7 @@ def selected(overlay, labels):
 @pytest.mark.parametrize("version", ["1.30", "1.37"])
 def test_every_object_passes_the_strict_schema(version):
     validator = pytest.importorskip("kubernetes_validate")
-    distinct = {repr(item): item for overlay in ("base", "cuda", "spyre") for item in kubernetes_objects(overlay)}
+    distinct = {repr(item): item for overlay in (*OVERLAYS, *ENCODERS) for item in kubernetes_objects(overlay)}
     for item in distinct.values():
         assert validator.validate(item, version, strict=True) == version
 
@@ -88,6 +89,28 @@ def test_the_autoscaler_owns_the_workers_and_its_metrics_are_offered(overlay):
     assert int(targets["steeple_running_requests"]["averageValue"]) < int(
         Pod(overlay, name).env["STEEPLE_MAX_NUM_SEQS"]
     )
+
+
+@pytest.mark.parametrize("overlay", ENCODERS)
+def test_a_further_model_has_its_own_workers_and_autoscaler(overlay, monkeypatch):
+    def names(overlay):
+        return {item["metadata"]["name"] for item in kubernetes_objects(overlay)}
+
+    assert not names(overlay) & names("base") and not of_kind(overlay, "Service")
+    (deployment,) = of_kind(overlay, "Deployment")
+    pod = Pod(overlay, deployment)
+    settings = parse_settings(pod.container["args"], pod.env, monkeypatch)
+    assert settings["scheduler"] == Pod("base", "steeple-worker").env["STEEPLE_SCHEDULER"]
+    for other in of_kind("base", "Deployment").values():
+        assert not other["spec"]["selector"]["matchLabels"].items() <= pod.metadata["labels"].items()
+
+    (own,) = (item["spec"] for item in of_kind(overlay, "HorizontalPodAutoscaler").values())
+    (metric,) = (entry["external"]["metric"] for entry in own["metrics"])
+    assert own["scaleTargetRef"]["name"] == deployment
+    assert metric["selector"] == {"matchLabels": {"model": settings["served_model_name"]}}
+    for entry in of_kind("base", "HorizontalPodAutoscaler")["steeple-worker"]["spec"]["metrics"]:
+        (rule,) = entry["external"]["metric"]["selector"]["matchExpressions"]
+        assert (rule["key"], rule["operator"]) == ("model", "NotIn") and settings["served_model_name"] in rule["values"]
 
 
 def test_the_pods_serve_as_processes_and_their_probes_tell_the_truth(tiny, tmp_path):

@@ -7,7 +7,7 @@ spec:
   podSelector:
     matchLabels: {app.kubernetes.io/name: steeple}
     matchExpressions:
-      - {key: app.kubernetes.io/component, operator: In, values: [scheduler, worker]}
+      - {key: app.kubernetes.io/component, operator: NotIn, values: [gateway]}
   policyTypes: [Ingress]
   ingress:
     - from:

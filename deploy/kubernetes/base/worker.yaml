@@ -67,12 +67,17 @@ spec:
     # A Value, so that a lasting queue adds workers however many there are.
     - type: External
       external:
-        metric: {name: steeple_waiting_requests}
+        metric:
+          name: steeple_waiting_requests
+          # Every model that has no autoscaler of its own. A selector cannot hold a name with a slash, as the hub's have.
+          selector: &models
+            matchExpressions:
+              - {key: model, operator: NotIn, values: [embedder, reranker]}
         target: {type: Value, value: "4"}
     # A busy fleet that just keeps up has no queue, and must not shrink. Three quarters of STEEPLE_MAX_NUM_SEQS.
     - type: External
       external:
-        metric: {name: steeple_running_requests}
+        metric: {name: steeple_running_requests, selector: *models}
         target: {type: AverageValue, averageValue: "12"}
   behavior:
     scaleUp:
