@@ -83,6 +83,7 @@ class Choice:
             num_migrations=seen.count,
             key=f"{self.key:016x}",
             attempt=seen.count,
+            model=self._vocabulary.model.name,
         )
 
     def apply(self, update: Update, response: pb.GenerateResponse) -> Sequence[pb.GenerateResponse]:

@@ -19,9 +19,10 @@ from gateway.validation import validate
 from gateway.vocabulary import Vocabulary
 from scheduler_svc.session import BYTES_PER_MESSAGE, UPDATES_PER_MESSAGE, Session, unpack
 from steeple import InvalidRequestError, OverloadedError
+from steeple.common.waiting import first_of
 from steeple.options import prompt_request
 from steeple.v1 import inference_pb2 as pb
-from steeple.v1.scheduler_pb2 import Call, Update
+from steeple.v1.scheduler_pb2 import Call, Capacity, Update
 from steeple.v1.worker_pb2 import TokenDetail
 from tests.support.tokenizers import tiny_model
 
@@ -82,11 +83,21 @@ def test_what_reaches_the_scheduler_stays_within_a_factor_of_the_body(monkeypatc
     async def messages_for(requests):
         """Those that the real request path sends at first, and again after it has lost a scheduler."""
         link = SchedulerLink(GatewaySettings())
-        link._vocabulary, link._outbox, link.capacity.max_model_len = VOCABULARY, asyncio.Queue(), CONTEXT
-        link._has_model.set()
-        async with RequestPath(GatewaySettings(), link).generate(requests, timeout=60) as generation:
-            link._submit(generation)
-            return [link._outbox.get_nowait() for _ in range(link._outbox.qsize())]
+        link._outbox, link.catalogue._announced[""] = asyncio.Queue(), VOCABULARY
+        link.catalogue.update(Capacity(revisions=[{"ready": True, "max_model_len": CONTEXT}]))
+
+        async def call():
+            async with RequestPath(GatewaySettings(), link).generate(requests, timeout=60):
+                raise AssertionError("no token was sent")
+
+        async def resubmit():
+            messages.append(await link._outbox.get())
+            link._submit(*link._calls)
+            messages.extend(link._outbox.get_nowait() for _ in range(link._outbox.qsize()))
+
+        messages = []
+        await first_of(call(), resubmit())
+        return messages
 
     rng, num_accepted = random.Random(0), 0
     for _ in range(80):
