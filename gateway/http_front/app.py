@@ -12,15 +12,17 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from gateway.catalogue import ServedModel
 from gateway.http_front.body import Body, Json
 from gateway.http_front.errors import error_body
-from gateway.http_front.exchange import Exchange, check_model, usable_id
+from gateway.http_front.exchange import Exchange, usable_id
 from gateway.http_front.routes import ROUTES, Route
 from gateway.metrics import all_metrics, note_error
 from gateway.request_path import RequestPath
 from gateway.settings import GatewaySettings
 from steeple.common.rpc import bearer_matches
 from steeple.errors import AuthenticationError, SteepleError
+from steeple.v1.inference_pb2 import ModelKind
 
 log = structlog.get_logger()
 
@@ -67,15 +69,21 @@ def build_app(path: RequestPath, settings: GatewaySettings) -> FastAPI:
     for route in ROUTES:
         add(route)
 
+    def card(model: ServedModel, name: str) -> Json:
+        kind = ModelKind.Name(model.kind).removeprefix("MODEL_KIND_").lower()
+        openais = {"id": name, "object": "model", "created": started, "owned_by": "steeple"}
+        return openais | {"max_model_len": model.max_model_len, "kind": kind}
+
     @api.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
-        await check_model(path, name)
-        card = {"id": path.link.model_name, "object": "model", "created": started, "owned_by": "steeple"}
-        return card | {"max_model_len": path.link.capacity.max_model_len}
+        served = await path.link.model(name)
+        return card(served, name or served.name)
 
     @api.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [await model(path.link.model_name)] if path.link.model_name else []}
+        """Under each of their names."""
+        cards = [card(each, name) for each in path.link.models for name in (each.name, *each.vocabulary.model.aliases)]
+        return {"object": "list", "data": cards}
 
     @api.get("/metrics", response_class=PlainTextResponse)
     def metrics() -> Response:

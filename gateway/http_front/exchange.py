@@ -13,7 +13,6 @@ from gateway.http_front.errors import BodyTooLargeError
 from gateway.request_path import RequestPath
 from gateway.validation import REQUEST_ID
 from steeple.common.waiting import first_of
-from steeple.errors import ModelNotFoundError
 
 MAX_BODY_BYTES = 8 << 20
 T = TypeVar("T")
@@ -69,9 +68,3 @@ def usable_id(given: str | None) -> str | None:
 async def disconnection(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-async def check_model(path: RequestPath, name: str | None) -> None:
-    served = (await path.link.vocabulary()).model.name
-    if name and name != served:
-        raise ModelNotFoundError(f"the model {name[:200]!r} does not exist; this server has {served!r}")

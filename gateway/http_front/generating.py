@@ -7,7 +7,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from gateway.generation import Generation
-from gateway.http_front.exchange import Exchange, check_model, disconnection
+from gateway.http_front.exchange import Exchange, disconnection
 from gateway.http_front.generating_body import GeneratingBody
 from gateway.order import Order
 from gateway.request_path import RequestPath
@@ -61,7 +61,6 @@ async def generate(kind: type[Reply], exchange: Exchange[GeneratingBody]) -> Res
         return body.for_reply(), requests
 
     body, requests = await exchange.read(convert)
-    await check_model(exchange.path, requests[0].model)
     return GenerationResponse(kind, exchange.path, body, requests, exchange.traceparent, exchange.arrived)
 
 
@@ -88,7 +87,7 @@ class GenerationResponse(Response):
         check = None if body.stream else partial(self._kind.check_whole_size, body, self._requests[0].params)
         try:
             async with path.generate(self._requests, None, self._traceparent, self._arrived, check) as generation:
-                reply = self._kind(body, self._requests, generation, await path.link.vocabulary())
+                reply = self._kind(body, self._requests, generation, generation.vocabulary)
                 if body.stream:
                     await self._stream(reply, generation, send)
                     return
