@@ -89,7 +89,7 @@ class ChatTemplate:
         own = {"messages": messages, "tools": tools or None, "add_generation_prompt": generate}
         text = self._run(source, own, extra)
         text = _up_to_continuation(text) if continues else text
-        marks = find_format(REASONING_FORMATS, source, "")
+        marks = find_format(REASONING_FORMATS, source, self._model.reasoning_format)
         return Rendering(text, form, expected_reasoning(marks, text, begun))
 
     def _run(self, source: str, own: dict[str, Any], extra: dict[str, Any]) -> str:

@@ -168,5 +168,5 @@ class Choice:
             earlier = pb.GenerateResponse(request_id=response.request_id, index=response.index, **moved)
             self._earlier = (*self._earlier, earlier)
             for name in moved:
-                response.ClearField(name)  # type: ignore[arg-type]
+                response.ClearField(name)
         response.text += text

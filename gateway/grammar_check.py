@@ -99,8 +99,8 @@ def _problem(tokenizer: LLTokenizer, grammar: str) -> str:
     if allowed and not matcher.is_stopped() and matcher.consume_token(allowed[0]):
         matcher.compute_bitmask()
     problem = matcher.get_error() or "".join(matcher.get_grammar_warnings())
-    # llguidance goes on to quote the grammar, or its own state.
-    problem = " ".join(re.split(r"\n *\d+ \||\n<state>", problem)[0].split())
+    # llguidance goes on to quote the grammar, which must not reach the log.
+    problem = " ".join([problem.partition("\n")[0], *re.findall(r"^error: (.*)", problem, re.MULTILINE)]).strip()
     if place := re.match(r"at (\d+)\(\d+\): ", problem):
         # The line that holds a tool's schema ends in a comment that names the tool.
         tool = re.search(r"// (the tool \S+: )$", grammar.split("\n")[int(place[1]) - 1])

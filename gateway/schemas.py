@@ -1,5 +1,6 @@
 """Rewrites a JSON Schema, as pydantic and zod write them, into one that llguidance enforces and that allows no more."""
 
+import json
 import re
 from typing import Any
 
@@ -9,13 +10,14 @@ UNENFORCEABLE = {
     *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems", "not", "if", "then", "else"),
     *("propertyNames", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
 }
+# A few references to one large definition could otherwise make for any amount of work.
+MAX_FOLLOWED_BYTES = 4 << 20
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 
 # In a regular expression: an escape or a class, and then anything that matches one given character.
-_SET = r"\\.|\[(?:\\.|[^]\\])*\]"
+_SET = r"\\.|\[(?:\\.|[^]\\])*+\]?"
 _ONE = rf"{_SET}|[\w /:@,'\"-]"
-_LOOKAROUND = re.compile(r"\(\?<?[=!]")
 # What a negative lookahead at the start forbids, and a pattern for all else. A class may stand inside [^...].
 _OPPOSITES = {
     rf"({_ONE})": "^(?:[^@]|$)",
@@ -31,8 +33,11 @@ class Rewriter:
 
     def __init__(self, root: dict[str, Any]) -> None:
         self.problems: list[str] = []
-        self._root = root
-        self._rewrite(root, "#")
+        self._root, self._followed = root, 0
+        try:
+            self._rewrite(root, "#")
+        except OverflowError as error:
+            self.problems.append(str(error))
 
     def _rewrite(self, schema: Any, place: str) -> None:
         if isinstance(schema, list):
@@ -59,12 +64,16 @@ class Rewriter:
                     self._rewrite(item, f"{place}/{keyword}/{name}")
         if isinstance(schema.get("oneOf"), list) and "anyOf" not in schema:
             self._loosen_union(schema, place)
-        if isinstance(pattern := schema.get("pattern"), str) and _LOOKAROUND.search(pattern):
+        # llguidance refuses these annotations beside a recursive $ref. At the root, one may hold definitions.
+        for keyword in list(schema) if schema is not self._root else ():
+            if keyword in ("discriminator", "deprecated") or keyword.startswith("x-"):
+                del schema[keyword]
+        if isinstance(pattern := schema.get("pattern"), str) and _looks_around(pattern):
             del schema["pattern"]
             if (patterns := _without_lookaheads(pattern)) and "allOf" not in schema:
                 schema["allOf"] = [{"pattern": part} for part in patterns]
             else:
-                self.problems.append(f"the lookaround in the pattern at {place}")
+                self.problems.append(f"the lookaround or backreference in the pattern at {place}")
 
     def _list_keys(self, schema: dict[str, Any]) -> None:
         """For a mapping whose keys are any strings, or those of an enum."""
@@ -105,7 +114,15 @@ class Rewriter:
             schema = self._root
             for key in path.split("/")[1:]:
                 schema = schema.get(key) if isinstance(schema, dict) else None
+            self._followed += len(json.dumps(schema))
+            if self._followed > MAX_FOLLOWED_BYTES:
+                raise OverflowError(f"referring to over {MAX_FOLLOWED_BYTES} bytes of definitions")
         return schema if isinstance(schema, dict) else {}
+
+
+def _looks_around(pattern: str) -> bool:
+    """Word boundaries and backreferences count too."""
+    return any(re.findall(rf"(\(\?<?[=!]|\\[bB1-9])|{_SET}", pattern))
 
 
 def _without_lookaheads(pattern: str) -> list[str] | None:
@@ -118,7 +135,7 @@ def _without_lookaheads(pattern: str) -> list[str] | None:
         patterns.append(f"^(?:{inner})" if pattern[at + 2] == "=" else _opposite(inner) or pattern)
         at = end
     patterns.append("^" + pattern[at:])
-    return None if any(map(_LOOKAROUND.search, patterns)) else patterns
+    return None if any(map(_looks_around, patterns)) else patterns
 
 
 def _group_end(pattern: str, start: int) -> int | None:
