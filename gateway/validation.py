@@ -65,8 +65,12 @@ def validate(
     vocabulary: Vocabulary,
     max_model_len: int,
     more_prompts: Sequence[pb.GenerateRequest] = (),
+    fit_max_tokens: bool = False,
 ) -> list[Order]:
-    """An order for each choice. The request's options hold for `more_prompts` too, of which only the prompts count."""
+    """An order for each choice. The request's options hold for `more_prompts` too, of which only the prompts count.
+
+    With `fit_max_tokens`, a max_tokens for which the context has no room is lowered instead of refused.
+    """
     if request.ByteSize() > MAX_REQUEST_BYTES:
         raise InvalidRequestError(f"the request has {request.ByteSize()} bytes; the limit is {MAX_REQUEST_BYTES}")
     if len(request.cache_salt) > MAX_SALT_LENGTH:
@@ -108,7 +112,7 @@ def validate(
         stop_if_caller_left()
         text = rendering.text if source is request else _text_of(source, vocabulary)
         prompt = pb.TokenIds(ids=_prompt(source, text, request, vocabulary, max_model_len))
-        max_tokens = 1 if prompt_only else _max_tokens(params, len(prompt.ids), max_model_len)
+        max_tokens = 1 if prompt_only else _max_tokens(params, len(prompt.ids), max_model_len, fit_max_tokens)
         num_tokens += len(prompt.ids) * n
         _check_prompt_total(num_tokens, sampling)
         orders += [order(prompt=prompt, max_tokens=max_tokens, rank=rank, seed=seed) for rank, seed in enumerate(seeds)]
@@ -212,12 +216,14 @@ def _tokens_to_keep(request: pb.GenerateRequest, max_model_len: int) -> int | No
     return keep
 
 
-def _max_tokens(params: pb.SamplingParams, prompt_len: int, max_model_len: int) -> int:
+def _max_tokens(params: pb.SamplingParams, prompt_len: int, max_model_len: int, fit: bool) -> int:
     max_tokens = params.max_tokens if params.HasField("max_tokens") else max_model_len - prompt_len
     if max_tokens < 1:
         raise InvalidRequestError(
             f"max_tokens must be at least 1, or 0 with prompt_logprobs (echo), not {max_tokens}", param="max_tokens"
         )
+    if fit:
+        max_tokens = min(max_tokens, max_model_len - prompt_len)
     if prompt_len + max_tokens > max_model_len:
         raise context_overflow(
             max_model_len,
