@@ -1,7 +1,7 @@
 """Answers a question from a few notes: embeds them, reranks the nearest, and gives the best to a chat model.
 
 steeple serve ibm-granite/granite-4.0-350m ibm-granite/granite-embedding-30m-english cross-encoder/ms-marco-MiniLM-L6-v2
-python examples/retrieval.py "Can I bring my dog on the ferry?"
+python examples/retrieval.py "When does the last ferry return?"
 """
 
 import sys
@@ -17,7 +17,7 @@ NOTES = [
     "Dogs are banned from the north beach while the terns nest, from May to July.",
     "The harbour cafe serves breakfast until eleven and is closed on Mondays.",
 ]
-question = sys.argv[1] if len(sys.argv) > 1 else "Can I bring my dog on the ferry?"
+question = sys.argv[1] if len(sys.argv) > 1 else "When does the last ferry return?"
 
 # The server has one model of each kind, so no call needs to name one.
 with Client(sys.argv[2] if len(sys.argv) > 2 else "localhost:50051") as client:
