@@ -70,9 +70,6 @@ class Catalogue:
         """Those that are served, by name."""
         return _current([model for model in self._by_revision.values() if model.vanished is None])
 
-    def is_ready(self, revision: str) -> bool:
-        return revision in self._by_revision and self._by_revision[revision].ready
-
     def has_workers(self, revision: str) -> bool:
         return revision in self._by_revision and self._by_revision[revision].has_workers
 
@@ -110,6 +107,16 @@ class Catalogue:
             if candidates:
                 return candidates[0]
         return None
+
+    def is_superseded(self, revision: str, wish: Wish) -> bool:
+        """Whether no worker takes new requests of the revision, while the wish now leads to one that is ready."""
+        if revision in self._by_revision and self._by_revision[revision].ready:
+            return False
+        try:
+            successor = self.find(wish)
+        except InvalidRequestError:
+            return False
+        return successor is not None and successor.ready
 
     def expect_workers(self) -> None:
         """A scheduler has been reached, which may be new."""

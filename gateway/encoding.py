@@ -1,11 +1,12 @@
 """One client call to an embedder or a reranker: its inputs, and the outputs that have come so far."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from time import monotonic
 from typing import NamedTuple
 
 from gateway.catalogue import ServedModel
 from gateway.open_call import OpenCall
+from steeple.errors import error_for
 from steeple.v1.inference_pb2 import Timings
 from steeple.v1.scheduler_pb2 import Call, Resumption, Update
 from steeple.v1.worker_pb2 import EncoderInput
@@ -27,7 +28,6 @@ class Encoding(OpenCall):
         super().__init__(call, deadline)
         call.job.inputs.extend(inputs)
         call.job.num_tokens = sum(len(each.token_ids) for each in inputs)
-        self.key = 0
         self._model, self._arrived = model, arrived
         self._outputs = [b""] * len(inputs)
         self._timings: Timings | None = None
@@ -41,10 +41,14 @@ class Encoding(OpenCall):
     def size(self) -> tuple[int, int]:
         return 1, self.call.job.num_tokens
 
-    def submit(self) -> Call:
+    def take_keys(self, keys: Iterator[int]) -> None:
+        self.call.job.submission.key = key = next(keys)
+        self.keys = {key}
+
+    def submissions(self) -> list[Call]:
         """Without the inputs that an earlier scheduler has answered."""
         submission, now = self.call.job.submission, monotonic()
-        submission.key, submission.elapsed_seconds = self.key, now - self._arrived
+        submission.elapsed_seconds = now - self._arrived
         if self.deadline is not None:
             submission.timeout_seconds = self.deadline - now
         if self._history is None:
@@ -52,14 +56,18 @@ class Encoding(OpenCall):
         else:
             self._history.count += 1
             submission.resumption.CopyFrom(self._history)
-        return self.call
+        return [self.call]
 
-    def apply(self, update: Update) -> None:
+    def receive(self, update: Update) -> None:
         """The timings come with the last outputs."""
         for index, output in update.outputs.items():
             self._outputs[index] = output
             self.call.job.inputs[index].Clear()
-        if update.HasField("timings"):
+        if update.finish_reason:
+            self.keys.clear()
+        if update.error_code:
+            self.fail(error_for(update.error_code, update.error))
+        elif update.HasField("timings"):
             self._timings = update.timings
             self._changed.set()
 

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator
 from gateway.choice import Choice
 from gateway.open_call import OpenCall
 from gateway.vocabulary import Vocabulary
-from steeple.errors import OverloadedError
+from steeple.common.logs import trace_id_of
+from steeple.errors import OverloadedError, error_for
 from steeple.v1.inference_pb2 import GenerateResponse
-from steeple.v1.scheduler_pb2 import Call, Update
+from steeple.v1.scheduler_pb2 import Call, Ending, SessionRequest, Update
 
 MAX_UNREAD_BYTES = 32 << 20
 # Beside the most prompt tokens that a call may have, this keeps a message far below what the link takes.
@@ -25,6 +26,7 @@ class Generation(OpenCall):
         """`call` has what the choices share, without their prompts."""
         super().__init__(call, deadline)
         self.choices, self.vocabulary = choices, vocabulary
+        self._by_key: dict[int, Choice] = {}
         self._unfinished = len(choices)
         # Serialized, since a message object takes several times the memory.
         self._unread: deque[bytes] = deque()
@@ -39,6 +41,43 @@ class Generation(OpenCall):
         if len(choices) > 1:
             for choice in choices:
                 choice.id_suffix = f"-{choice.index}"
+
+    def take_keys(self, keys: Iterator[int]) -> None:
+        for choice in self.choices:
+            choice.key = next(keys)
+            self._by_key[choice.key] = choice
+        self.keys = set(self._by_key)
+
+    def submissions(self) -> Iterator[Call]:
+        return self.submit(choice for choice in self.choices if choice.key in self.keys)
+
+    def receive(self, update: Update) -> Ending | None:
+        choice = self._by_key[update.key]
+        had_ending = choice.ending is not None
+        if update.error_code and had_ending:
+            # It ran on past its stop string, and what went wrong there is no part of the answer.
+            self._answer_without_record(choice)
+        elif update.error_code:
+            self.fail(error_for(update.error_code, update.error))
+            self.keys.remove(update.key)
+        else:
+            self.apply(choice, update)
+            if update.HasField("timings"):
+                self.keys.remove(update.key)
+            elif not had_ending:
+                return choice.ending
+        return None
+
+    def lose_scheduler(self) -> list[SessionRequest]:
+        """Answers the choices whose text is complete, and that waited only for their timings."""
+        endings = {c.key: c.ending for c in self.choices if c.ending is not None and c.key in self.keys}
+        ended = [self._by_key[key] for key in endings]
+        for choice in ended:
+            self._answer_without_record(choice)
+        return [
+            SessionRequest(call=call, endings=[endings[each.key] for prompt in call.prompts for each in prompt.choices])
+            for call in self.submit(ended)
+        ]
 
     def submit(self, choices: Iterable[Choice]) -> Iterator[Call]:
         """One message, unless the choices are being resumed with very many tokens."""
@@ -114,6 +153,11 @@ class Generation(OpenCall):
         if response.finish_reason:
             self._unfinished -= 1
         return response
+
+    def _answer_without_record(self, choice: Choice) -> None:
+        timings = choice.own_timings(self.request_id, trace_id_of(self.call.traceparent))
+        self.apply(choice, Update(key=choice.key, timings=timings))
+        self.keys.remove(choice.key)
 
     def _queue_behind_prompt_logprobs(self, choice: Choice, update: Update, data: bytes) -> None:
         first = choice.index - choice.order.rank

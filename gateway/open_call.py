@@ -2,9 +2,10 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 
 from steeple.errors import SteepleError, UnavailableError
-from steeple.v1.scheduler_pb2 import Call
+from steeple.v1.scheduler_pb2 import Call, Ending, SessionRequest, Update
 
 
 class ReplacedError(UnavailableError):
@@ -18,6 +19,8 @@ class OpenCall(ABC):
         self.error: SteepleError | None = None
         # Its client has been given some of the answer, so the rest must come from the same revision.
         self.committed = False
+        # Of its submissions that the scheduler has yet to finish.
+        self.keys: set[int] = set()
         self._changed = asyncio.Event()
 
     @property
@@ -29,6 +32,22 @@ class OpenCall(ABC):
     @abstractmethod
     def size(self) -> tuple[int, int]:
         """The requests and the tokens that it adds to a queue."""
+
+    @abstractmethod
+    def take_keys(self, keys: Iterator[int]) -> None:
+        """One for each of its submissions."""
+
+    @abstractmethod
+    def submissions(self) -> Iterable[Call]:
+        """What is left to do, for a scheduler that knows nothing of it."""
+
+    @abstractmethod
+    def receive(self, update: Update) -> Ending | None:
+        """Takes news of one of its `keys`, and may have an answer for the scheduler."""
+
+    def lose_scheduler(self) -> list[SessionRequest]:
+        """Returns what the next scheduler must be told even if the call has ended by then."""
+        return []
 
     def fail(self, error: SteepleError) -> None:
         self.error = self.error or error

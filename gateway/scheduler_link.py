@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from time import monotonic
@@ -12,18 +11,14 @@ import grpc
 import structlog
 
 from gateway.catalogue import Catalogue, ServedModel, Wish
-from gateway.choice import Choice
-from gateway.encoding import Encoding
-from gateway.generation import Generation
 from gateway.open_call import OpenCall, ReplacedError
 from gateway.settings import GatewaySettings
 from gateway.status import remembered_status
 from gateway.vocabulary import Vocabulary
-from steeple.common.logs import trace_id_of
 from steeple.common.rpc import internal_channel, internal_metadata
 from steeple.common.settings import StartupError
 from steeple.common.waiting import first_of
-from steeple.errors import InvalidRequestError, OverloadedError, UnavailableError, error_for
+from steeple.errors import OverloadedError, UnavailableError
 from steeple.v1 import inference_pb2 as public
 from steeple.v1 import scheduler_pb2 as pb
 from steeple.v1.scheduler_pb2_grpc import SchedulerServiceStub
@@ -44,6 +39,8 @@ class _Stay:
     opened: float
     # The requests and tokens that it counts for while it is held.
     size: tuple[int, int]
+    # Finished or not.
+    keys: list[int]
     # Since when its revision has had no worker, while another revision of its name has.
     stranded: float | None = None
 
@@ -55,9 +52,7 @@ class SchedulerLink:
         self.changed = asyncio.Event()
         self._settings = settings
         self._calls: dict[OpenCall, _Stay] = {}
-        # What is unfinished of them, by key.
-        self._open: dict[int, tuple[Generation, Choice]] = {}
-        self._encodings: dict[int, Encoding] = {}
+        self._by_key: dict[int, OpenCall] = {}
         self._keys = count(secrets.randbits(62))
         self._stub: Any = None
         self._outbox: asyncio.Queue[pb.SessionRequest] | None = None
@@ -97,31 +92,28 @@ class SchedulerLink:
             raise UnavailableError("the scheduler does not answer") from None
         return reply.status
 
-    def open(self, call: OpenCall, wish: Wish) -> None:
-        stay = _Stay(wish, monotonic(), call.size)
+    def open(self, call: OpenCall, wish: Wish | None = None) -> None:
+        """`wish` is what its request said of the model."""
+        call.take_keys(self._keys)
+        stay = _Stay(wish or Wish(call.call.model), monotonic(), call.size, list(call.keys))
         if not self._can_submit:
             held = [each.size for other, each in self._calls.items() if other.call.model == call.call.model]
             num_choices, num_tokens = map(sum, zip(stay.size, *held, strict=True))
             if num_choices > MAX_HELD_CHOICES or num_tokens > MAX_HELD_TOKENS:
                 raise OverloadedError(f"{len(held)} requests are waiting for a scheduler already")
         self._calls[call] = stay
-        if isinstance(call, Generation):
-            for choice in call.choices:
-                choice.key = next(self._keys)
-                self._open[choice.key] = call, choice
-        elif isinstance(call, Encoding):
-            call.key = next(self._keys)
-            self._encodings[call.key] = call
+        self._by_key.update(dict.fromkeys(call.keys, call))
         self._submit(call)
 
     def close(self, call: OpenCall) -> None:
         """Aborts whatever is still running. Doing so again changes nothing."""
-        self._calls.pop(call, None)
-        keys, withdrawn = self._unfinished(call), isinstance(call.error, ReplacedError)
-        for key in keys:
-            del (self._open if key in self._open else self._encodings)[key]
-        self._send_endings([pb.Ending(key=key, reason=public.FINISH_REASON_ABORT, withdrawn=withdrawn) for key in keys])
-        if keys and not self._can_submit:  # There may be no scheduler to write its record.
+        if (stay := self._calls.pop(call, None)) is None:
+            return
+        for key in stay.keys:
+            del self._by_key[key]
+        abort, withdrawn = public.FINISH_REASON_ABORT, isinstance(call.error, ReplacedError)
+        self._send_endings([pb.Ending(key=key, reason=abort, withdrawn=withdrawn) for key in call.keys])
+        if call.keys and not self._can_submit:  # There may be no scheduler to write its record.
             log.info("request_abandoned", request_id=call.request_id)
 
     def fail_all(self, message: str, opened_before: float = float("inf")) -> None:
@@ -197,11 +189,12 @@ class SchedulerLink:
             self._stub = self._outbox = None
             self.catalogue.forget_workers()
             self._set_capacity(pb.Capacity())
-            self._answer_ended_choices()
+            for each in self._calls:
+                self._unrecorded += each.lose_scheduler()
 
     def _attach(self, stub: Any, outbox: asyncio.Queue[pb.SessionRequest]) -> None:
         """Each call names its revision, so it is safe to submit before we know what this scheduler serves."""
-        log.info("attached", scheduler=self._settings.scheduler, open_choices=len(self._open))
+        log.info("attached", scheduler=self._settings.scheduler, open_calls=len(self._calls))
         self._stub, self._outbox = stub, outbox
         self.catalogue.expect_workers()
         while self._unrecorded:
@@ -215,17 +208,13 @@ class SchedulerLink:
         self.changed.set()
 
     def _rescue_stranded_calls(self) -> None:
-        """Those whose revision has no worker, while the one that their request would get today has."""
+        """Those of a superseded revision start again if they can. The others wait a while for a worker of it."""
         for call, stay in list(self._calls.items()):
-            successor = None
-            if not self.catalogue.is_ready(call.call.revision):
-                with suppress(InvalidRequestError):
-                    successor = self.catalogue.find(Wish(call.call.model) if call.committed else stay.wish)
-            if successor is None or not successor.ready:
-                stay.stranded = None
-            elif not call.committed:
-                self._fail(call, ReplacedError())
-            elif self.catalogue.has_workers(call.call.revision):  # They are leaving, but finish it first.
+            revision, same_name = call.call.revision, Wish(call.call.model)
+            if not call.committed:
+                if self.catalogue.is_superseded(revision, stay.wish):
+                    self._fail(call, ReplacedError())
+            elif self.catalogue.has_workers(revision) or not self.catalogue.is_superseded(revision, same_name):
                 stay.stranded = None
             elif stay.stranded is None:
                 stay.stranded = monotonic()
@@ -233,71 +222,24 @@ class SchedulerLink:
                 self._fail(call, UnavailableError("the model was replaced, and no worker of the old weights is left"))
 
     def _fail(self, call: OpenCall, error: UnavailableError) -> None:
-        if self._unfinished(call):
+        if call.keys:
             call.fail(error)
             self.close(call)
 
-    def _unfinished(self, call: OpenCall) -> list[int]:
-        if isinstance(call, Encoding):
-            return [call.key] if call.key in self._encodings else []
-        assert isinstance(call, Generation)
-        return [choice.key for choice in call.choices if choice.key in self._open]
-
     def _submit(self, call: OpenCall) -> None:
-        if self._outbox is None or not self._can_submit:
-            return
-        if isinstance(call, Generation):
-            for part in call.submit(choice for choice in call.choices if choice.key in self._open):
+        if self._outbox is not None and self._can_submit and call.keys:
+            for part in call.submissions():
                 self._outbox.put_nowait(pb.SessionRequest(call=part))
-        elif isinstance(call, Encoding) and call.key in self._encodings:
-            self._outbox.put_nowait(pb.SessionRequest(call=call.submit()))
 
     def _send_endings(self, endings: list[pb.Ending]) -> None:
         if self._outbox is not None and endings:
             self._outbox.put_nowait(pb.SessionRequest(endings=endings))
 
-    def _answer_ended_choices(self) -> None:
-        """Their text is complete, and they waited only for their timings from the scheduler that was just lost."""
-        for generation in [call for call in self._calls if isinstance(call, Generation)]:
-            endings = {c.key: c.ending for c in generation.choices if c.ending is not None and c.key in self._open}
-            ended = [choice for choice in generation.choices if choice.key in endings]
-            for choice in ended:
-                self._answer_without_record(generation, choice)
-            for call in generation.submit(ended):
-                its_endings = [endings[choice.key] for prompt in call.prompts for choice in prompt.choices]
-                self._unrecorded.append(pb.SessionRequest(call=call, endings=its_endings))
-
-    def _answer_without_record(self, generation: Generation, choice: Choice) -> None:
-        timings = choice.own_timings(generation.request_id, trace_id_of(generation.call.traceparent))
-        generation.apply(choice, pb.Update(key=choice.key, timings=timings))
-        del self._open[choice.key]
-
     def _apply(self, update: pb.Update) -> None:
-        if update.key not in self._open:
-            self._apply_to_encoding(update)
+        call = self._by_key.get(update.key)
+        if call is None or update.key not in call.keys:
             return
-        generation, choice = self._open[update.key]
-        had_ending = choice.ending is not None
-        if update.error_code and had_ending:
-            # It ran on past its stop string, and what went wrong there is no part of the answer.
-            self._answer_without_record(generation, choice)
-        elif update.error_code:
-            generation.fail(error_for(update.error_code, update.error))
-            del self._open[update.key]
-        else:
-            generation.apply(choice, update)
-            if update.HasField("timings"):
-                del self._open[update.key]
-            elif choice.ending is not None and not had_ending:
-                self._send_endings([choice.ending])
-        if generation.error:
-            self.close(generation)
-
-    def _apply_to_encoding(self, update: pb.Update) -> None:
-        if encoding := self._encodings.get(update.key):
-            if update.error_code:
-                encoding.fail(error_for(update.error_code, update.error))
-            else:
-                encoding.apply(update)
-            if update.finish_reason:
-                del self._encodings[update.key]
+        if ending := call.receive(update):
+            self._send_endings([ending])
+        if call.error:
+            self.close(call)

@@ -6,7 +6,8 @@ from time import monotonic
 from typing import Any, Generic, TypeVar
 
 from scheduler_svc.core.bounds import NeverFitsError, QueueFullError
-from scheduler_svc.core.encoding import EncoderReplica, Job
+from scheduler_svc.core.encoding import EncoderReplica
+from scheduler_svc.core.job_queue import Job
 from scheduler_svc.core.replica import Replica
 from scheduler_svc.core.request import End, Request
 from scheduler_svc.recorder import Recorder

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from time import monotonic
 
 from scheduler_svc.base_dispatcher import ERRORS, FINISH_REASONS, BaseDispatcher, PlanQueue, decode_errors
+from scheduler_svc.base_dispatcher import ORPHAN_SECONDS as ORPHAN_SECONDS
 from scheduler_svc.core.plan import Output, Plan, Result
 from scheduler_svc.core.replica import Replica
 from scheduler_svc.core.request import End, Request

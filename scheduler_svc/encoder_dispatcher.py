@@ -3,7 +3,8 @@
 from time import monotonic
 
 from scheduler_svc.base_dispatcher import BaseDispatcher, decode_errors
-from scheduler_svc.core.encoding import EncoderReplica, EncoderScheduler, Job
+from scheduler_svc.core.encoding import EncoderReplica, EncoderScheduler
+from scheduler_svc.core.job_queue import Job
 from scheduler_svc.recorder import Recorder
 from scheduler_svc.session import Session, unpack_job
 from steeple.v1 import scheduler_pb2 as pb

@@ -4,7 +4,7 @@ from typing import Any
 
 from prometheus_client import REGISTRY
 
-from scheduler_svc.core.encoding import Job
+from scheduler_svc.core.job_queue import Job
 from scheduler_svc.core.request import End, Request
 from scheduler_svc.core.scheduler import Scheduler
 from scheduler_svc.metrics import Metrics

@@ -1,130 +1,21 @@
 """The core of an embedder or a reranker. With no cache and no decode, a step is just some whole inputs."""
 
-from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import count
-from typing import NamedTuple
 
 from scheduler_svc.core.block_pool import BlockPool
 from scheduler_svc.core.bounds import NeverFitsError, check_room, overdue
 from scheduler_svc.core.config import Config, Limits
+from scheduler_svc.core.job_queue import Job, JobQueue
 from scheduler_svc.core.replica import Totals
 from scheduler_svc.core.request import FATAL_STRIKES, End
 from scheduler_svc.core.step_cost import StepCost, Work, attention_pairs
-from scheduler_svc.core.timeline import Timeline
-from scheduler_svc.core.waiting import MAX_OVERTAKES
 
 # A step's inputs are expected to take this long at most, since a query waits for the two steps in flight.
 STEP_SECONDS = 0.04
 # No plan is queued behind a step as long as this, which gains little from it.
 LONG_STEP_SECONDS = 1.5 * STEP_SECONDS
-# Small jobs of this many tokens in all may pass the line before it moves on by one input.
-EXPRESS_TOKENS = 512
-
-
-@dataclass(slots=True, eq=False)
-class Job:
-    """One call. Its inputs may run in any steps, on any workers."""
-
-    id: str
-    # Each input's tokens; 0 for one that an earlier scheduler has answered.
-    lengths: list[int]
-    # The tokens of all inputs, answered or not.
-    prompt_len: int
-    timeline: Timeline
-    priority: int = 0
-    deadline: float | None = None
-
-    end: End | None = None
-    error: str = ""
-    unservable_since: float | None = None
-    # Unanswered inputs that a worker was running when it died, and how many more have died with each alone.
-    suspects: dict[int, int] = field(default_factory=dict)
-    # The inputs that no worker has.
-    todo: deque[int] = field(init=False)
-    num_unanswered: int = field(init=False)
-    longest: int = field(init=False)
-
-    # As the timing record has them.
-    max_tokens = num_generated = 0
-
-    def __post_init__(self) -> None:
-        self.todo = deque(index for index, length in enumerate(self.lengths) if length)
-        self.num_unanswered, self.longest = len(self.todo), max(self.lengths)
-
-    @property
-    def tokens_to_do(self) -> int:
-        return sum(self.lengths[index] for index in self.todo)
-
-
-class Rank(NamedTuple):
-    priority: int
-    # False for a small job that passes the line.
-    in_line: bool
-    turn: int
-
-
-class JobQueue:
-    """Jobs stand in line, and go to its end after each input. Small ones, such as a query, pass it."""
-
-    def __init__(self) -> None:
-        self.num_tokens = 0
-        self._ranked: list[Job] = []
-        self._ranks: dict[Job, Rank] = {}  # Oldest first.
-        self._turns = count()
-        # Tokens that have passed the line since it last moved.
-        self._express_tokens = 0
-        # Steps since the oldest job was last in one.
-        self._overtakes = 0
-
-    def __len__(self) -> int:
-        return len(self._ranks)
-
-    def __iter__(self) -> Iterator[Job]:
-        """In the order in which they are served. Other jobs' priority keeps the oldest waiting only for so long."""
-        oldest = next(iter(self._ranks), None)
-        if oldest and oldest.priority > self._ranked[0].priority and self._overtakes >= MAX_OVERTAKES:
-            yield oldest
-        yield from self._ranked
-
-    def add(self, job: Job) -> None:
-        self.num_tokens += (size := job.tokens_to_do)
-        in_line = self._express_tokens + size > EXPRESS_TOKENS
-        self._express_tokens += 0 if in_line else size
-        self._rank(job, in_line)
-
-    def remove(self, job: Job) -> None:
-        if job in self._ranks:
-            self.num_tokens -= job.tokens_to_do
-            self._unrank(job)
-            del self._ranks[job]
-
-    def take(self, job: Job) -> int:
-        """Its next input."""
-        if job is next(iter(self._ranks)):
-            self._overtakes = 0
-        in_line, index = self._ranks[job].in_line, job.todo.popleft()
-        self.num_tokens -= job.lengths[index]
-        if in_line:
-            self._express_tokens = 0
-        if not job.todo:
-            self.remove(job)
-        elif in_line:
-            self._unrank(job)
-            self._rank(job, in_line)
-        return index
-
-    def count_step(self) -> None:
-        self._overtakes += 1
-
-    def _rank(self, job: Job, in_line: bool) -> None:
-        self._ranks[job] = Rank(job.priority, in_line, next(self._turns))
-        insort(self._ranked, job, key=self._ranks.__getitem__)
-
-    def _unrank(self, job: Job) -> None:
-        del self._ranked[bisect_left(self._ranked, self._ranks[job], key=self._ranks.__getitem__)]
 
 
 @dataclass(slots=True)

@@ -7,7 +7,8 @@ import pytest
 
 from scheduler_svc.core.bounds import NeverFitsError, QueueFullError
 from scheduler_svc.core.config import Config
-from scheduler_svc.core.encoding import STEP_SECONDS, EncoderScheduler, Job
+from scheduler_svc.core.encoding import STEP_SECONDS, EncoderScheduler
+from scheduler_svc.core.job_queue import Job
 from scheduler_svc.core.request import FATAL_STRIKES, End
 from scheduler_svc.core.timeline import Timeline
 from scheduler_svc.core.waiting import MAX_OVERTAKES
