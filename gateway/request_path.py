@@ -63,6 +63,7 @@ class RequestPath:
         traceparent: str = "",
         arrived: float | None = None,
         check: Callable[[list[Order]], None] | None = None,
+        fit_max_tokens: bool = False,
     ) -> AsyncIterator[Generation]:
         """Starts every choice of every request, numbered in that order, and waits for the first token.
 
@@ -74,7 +75,7 @@ class RequestPath:
 
         async def prepare(model: ServedModel, call: Call) -> Generation:
             size = sum(request.ByteSize() for request in requests)
-            choices = await self.threads.run(size, _choices, requests, model, started)
+            choices = await self.threads.run(size, _choices, requests, model, started, fit_max_tokens)
             if check:
                 check([choice.order for choice in choices])
             order = choices[0].order
@@ -84,7 +85,7 @@ class RequestPath:
             call.sampling.CopyFrom(order.sampling)
             call.cache_salt = first.cache_salt
             call.awaits_ending = bool(order.stop_strings or order.tool_names)
-            call.open_ended = not first.params.HasField("max_tokens")
+            call.open_ended = not first.params.HasField("max_tokens") or order.max_tokens < first.params.max_tokens
             return Generation(call, choices, model.vocabulary, deadline, self._settings.max_buffered_tokens)
 
         wish = Wish(first.model, [pb.MODEL_KIND_GENERATE])
@@ -187,6 +188,6 @@ class RequestPath:
                 self.link.close(call)
 
 
-def _choices(requests: Sequence[pb.GenerateRequest], model: ServedModel, arrived: float) -> list[Choice]:
-    orders = validate(requests[0], model.vocabulary, model.max_model_len, requests[1:])
+def _choices(requests: Sequence[pb.GenerateRequest], model: ServedModel, arrived: float, fit: bool) -> list[Choice]:
+    orders = validate(requests[0], model.vocabulary, model.max_model_len, requests[1:], fit)
     return [Choice(index, requests[0], order, model.vocabulary, arrived) for index, order in enumerate(orders)]
