@@ -160,6 +160,9 @@ class CountTokensBody(TemplateFields, GeneratingBody):
 
 
 class MessagesBody(CountTokensBody):
+    # Clients must give max_tokens, so they fill in the limit of Anthropic's own models.
+    FIT_MAX_TOKENS = True
+
     max_tokens: int
 
 

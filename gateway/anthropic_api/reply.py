@@ -67,6 +67,8 @@ class MessagesReply(BlockReply):
         reason, string = _STOP_REASONS[self._latest.finish_reason], self._latest.stop_string
         if string and reason == "end_turn":
             return {"stop_reason": "stop_sequence", "stop_sequence": string}
+        if reason == "max_tokens" and self._latest.usage.completion_tokens < self._requests[0].params.max_tokens:
+            reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": None}
 
     def _totals(self) -> Json:

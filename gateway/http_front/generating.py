@@ -85,8 +85,9 @@ class GenerationResponse(Response):
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, body = self._path, self._request_body
         check = None if body.stream else partial(self._kind.check_whole_size, body, self._requests[0].params)
+        call = path.generate(self._requests, None, self._traceparent, self._arrived, check, body.FIT_MAX_TOKENS)
         try:
-            async with path.generate(self._requests, None, self._traceparent, self._arrived, check) as generation:
+            async with call as generation:
                 reply = self._kind(body, self._requests, generation, generation.vocabulary)
                 if body.stream:
                     await self._stream(reply, generation, send)

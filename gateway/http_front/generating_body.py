@@ -1,11 +1,10 @@
 """What the bodies of all dialects that generate have in common. Ranges are the validator's business."""
 
-from typing import TYPE_CHECKING, Any, Self, get_type_hints
+from typing import TYPE_CHECKING, Any, ClassVar, Self, get_type_hints
 
 from pydantic import create_model
 
 from gateway.http_front.body import Body, Ids, Json, Objects
-from steeple.errors import InvalidRequestError
 from steeple.options import Messages, Options, blaming, chat_request
 from steeple.v1 import inference_pb2 as pb
 
@@ -20,6 +19,9 @@ else:
 
 
 class GeneratingBody(OptionFields):
+    # Whether a max_tokens for which the context has no room is lowered instead of refused.
+    FIT_MAX_TOKENS: ClassVar[bool] = False
+
     stream: bool | None = None
     # Options, with the types that JSON has for them.
     stop_token_ids: Ids | None = None
@@ -53,12 +55,9 @@ class TemplateFields(Body):
 def conversation_request(messages: Messages, options: dict[str, Any], think: bool | None = None) -> pb.GenerateRequest:
     """`options` has the TemplateFields. Unless `think` is None, it turns the model's reasoning on or off."""
     variables = dict(options["chat_template_kwargs"] or {})
-    # transformers takes these beside a template's variables, so people send them there.
-    for name in ("add_generation_prompt", "continue_final_message", "documents"):
-        if (value := variables.pop(name, None)) is not None:
-            if options[name] not in (None, value):
-                raise InvalidRequestError(f"{name} disagrees with the one in chat_template_kwargs")
-            options = options | {name: value}
+    # People send it there beside continue_final_message, which the template's renderer looks for itself.
+    if options["add_generation_prompt"] is None:
+        options = options | {"add_generation_prompt": variables.pop("add_generation_prompt", None)}
     if think is not None:
         variables = {"enable_thinking": think, "thinking": think} | variables  # Qwen's word, and Granite's.
     return chat_request(messages, options | {"chat_template_kwargs": variables})

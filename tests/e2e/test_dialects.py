@@ -63,6 +63,14 @@ def test_the_anthropic_client_gets_stop_sequences_and_counts_that_add_up(fake_se
         assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == ("one", "stop_sequence", ". ")
 
 
+def test_anthropics_max_tokens_may_exceed_the_context(fake_server):
+    _, api = clients(fake_server)
+    request = {"model": "tiny", "system": "x" * 470, "messages": HI, "extra_body": {"ignore_eos": True}}
+    reply = api.messages.create(max_tokens=16384, **request)
+    assert reply.stop_reason == "model_context_window_exceeded"
+    assert reply.usage.output_tokens == 512 - api.messages.count_tokens(**request).input_tokens
+
+
 @pytest.mark.parametrize(
     ("route", "body", "status", "code", "param"),
     [
@@ -87,7 +95,7 @@ def test_openais_errors_have_a_code_and_a_param(fake_server, route, body, status
 @pytest.mark.parametrize(
     ("change", "raised", "kind", "named"),
     [
-        ({"max_tokens": 600}, anthropic.BadRequestError, "invalid_request_error", "prompt is too long"),
+        ({"system": "x" * 600}, anthropic.BadRequestError, "invalid_request_error", "prompt is too long"),
         ({"container": "c"}, anthropic.BadRequestError, "invalid_request_error", "container"),
         ({"model": "other"}, anthropic.NotFoundError, "not_found_error", "other"),
     ],

@@ -16,6 +16,7 @@ from gateway.openai_api.bodies import ChatBody, CompletionBody
 from gateway.responses_api.body import ResponsesBody
 from steeple import InvalidRequestError
 from steeple.options import chat_request
+from tests.support.families import family_vocabulary
 from tests.support.stack import ROOT
 
 HI = [{"role": "user", "content": "hi"}]
@@ -156,8 +157,11 @@ def test_a_history_means_the_same_in_every_dialect():
 def test_other_words_for_options():
     started = [*HI, {"role": "assistant", "content": "Well,"}]
     options = {"continue_final_message": True, "add_generation_prompt": False, "documents": [{"text": "d"}]}
+    assert request_of(ChatBody, messages=started, **options).chat == chat_request(started, options).chat
+    vocabulary = family_vocabulary("granite-4")
     for fields in (options, {"chat_template_kwargs": options}):
-        assert request_of(ChatBody, messages=started, **fields).chat == chat_request(started, options).chat
+        text = vocabulary.render(request_of(ChatBody, messages=started, **fields).chat).text
+        assert text == "[] duser: hi<end>assistant: Well,"
     assert request_of(MessagesBody, messages=started).chat.continue_final_message
     assert request_of(ResponsesBody, truncation="auto").truncate_prompt_tokens == -1
     assert request_of(ResponsesBody, text={"format": {"type": "json_object"}}).params.json_object
@@ -198,7 +202,6 @@ def test_other_words_for_options():
         (MessagesBody, {"max_tokens": None}, "^max_tokens"),
         (ChatBody, {"stream_options": {"other": 1}}, "^stream_options.other"),
         (ChatBody, {"bad_words": ["x"]}, "^bad_words"),
-        (ChatBody, {"documents": [], "chat_template_kwargs": {"documents": [{}]}}, "^documents disagrees"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
