@@ -75,8 +75,9 @@ def multiplied_body(rng):
 
 
 def test_what_reaches_the_scheduler_stays_within_a_factor_of_the_body(monkeypatch):
-    async def accept(*arguments):
+    async def accept(grammar, *arguments):
         """Compiling these grammars would take minutes, and adds nothing to a message."""
+        return grammar
 
     monkeypatch.setattr(VOCABULARY.grammar_checker, "check", accept)
 
