@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 
+from steeple.common.logs import release_stderr
 from steeple.common.settings import StartupError
 from worker_svc.settings import WorkerSettings
 
@@ -27,7 +28,18 @@ def prepare_process(settings: WorkerSettings) -> None:
             f"{'steeple compile' if settings.compile_only else '--device spyre'} needs torch_sendnn, which comes with "
             "IBM's Spyre runtime and is not installed; --device spyre-eager runs the same plans on the CPU"
         )
+    if not may_relay(settings):
+        release_stderr()
     log_stdout()
+
+
+def may_relay(settings: WorkerSettings) -> bool:
+    """Whether native output may go through the log's relay, or is too precious to wait there.
+
+    When a container's first process ends, or the child of its init, all the others are killed at once. A relay that is
+    behind a flood would lose the reason for a crash, which on a card is all that a user has.
+    """
+    return settings.device != "spyre" or os.getppid() > 1
 
 
 def log_stdout() -> None:

@@ -37,11 +37,7 @@ class _Handler(logging.Handler):
             os.dup2(starter.stdin.fileno(), 2)
         self._relay_ended = starter.stdout  # The relay never writes there, so it turns readable when that ends.
 
-    def emit(self, record: logging.LogRecord) -> None:
-        self.writer.put(self.format(record))
-
-    def close(self) -> None:
-        self.writer.close()
+    def release_stderr(self) -> None:
         if ended := self._relay_ended:
             self._relay_ended = None
             if os.path.sameopenfile(1, 2):
@@ -49,6 +45,13 @@ class _Handler(logging.Handler):
             os.dup2(self.stderr.fileno(), 2)
             with ended:
                 wait([ended.fileno()], timeout=1)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.writer.put(self.format(record))
+
+    def close(self) -> None:
+        self.writer.close()
+        self.release_stderr()
         super().close()
 
 
@@ -98,7 +101,17 @@ def configure_logging(service: str, level: str, capture_stderr: bool = True, **c
 
 def log_stream() -> IO[str] | None:
     """The stderr that the process was given, for a child that keeps a log of its own."""
-    return next((handler.stderr for handler in logging.root.handlers if isinstance(handler, _Handler)), None)
+    return next((handler.stderr for handler in _handlers()), None)
+
+
+def release_stderr() -> None:
+    """From now on, native code's lines reach the log as they are, with nothing in between."""
+    for handler in _handlers():
+        handler.release_stderr()
+
+
+def _handlers() -> list[_Handler]:
+    return [handler for handler in logging.root.handlers if isinstance(handler, _Handler)]
 
 
 def exit_at_once(status: int) -> NoReturn:

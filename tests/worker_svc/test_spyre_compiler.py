@@ -8,7 +8,7 @@ import torch
 from structlog.testing import capture_logs
 
 from steeple.common.settings import StartupError
-from tests.support.spyre import stand_in
+from tests.support.spyre import STAND_INS, stand_in
 from worker_svc.devices.spyre.compiler import EncoderCompiler
 from worker_svc.devices.spyre.program_cache import CATALOGUE, LONE_ENTRY, find_program_cache
 from worker_svc.settings import CompileSettings, WorkerSettings
@@ -88,3 +88,22 @@ prepare_process(WorkerSettings())
 print(os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"], "torch" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True) == "0 False\n"
+
+
+def test_as_a_containers_first_process_a_worker_leaves_nothing_waiting_in_a_relay():
+    program = r"""
+import ctypes, os, sys
+from steeple.common.logs import configure_logging
+from worker_svc.spyre_host import WorkerSettings, prepare_process
+sys.path.append(sys.argv[1])
+os.getppid = lambda: 0
+configure_logging("worker", "info")
+prepare_process(WorkerSettings(device="spyre"))
+libc = ctypes.PyDLL(None)
+libc.printf(b"%0200000d\n", 7)
+libc.dprintf(2, b"last words\n")
+libc.abort()
+"""
+    command, env = [sys.executable, "-c", program, STAND_INS], os.environ | {"PYTHONUNBUFFERED": ""}
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=30)
+    assert result.stderr.splitlines()[:2] == ["7".zfill(200_000), "last words"]

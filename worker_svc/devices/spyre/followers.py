@@ -21,7 +21,7 @@ from worker_svc.checkpoint import Checkpoint, open_checkpoint
 from worker_svc.devices.spyre.limits import CompiledSizes
 from worker_svc.devices.spyre.rank import Rank
 from worker_svc.settings import WorkerSettings
-from worker_svc.spyre_host import log_stdout
+from worker_svc.spyre_host import log_stdout, may_relay
 
 log = structlog.get_logger()
 
@@ -40,7 +40,8 @@ class Followers:
             threading.Thread(target=_die_with, args=(child, rank), daemon=True).start()
             self._children.append(child)
         # The very files that rank 0 found, whatever the hub has by now.
-        self.send(replace(settings, model=str(checkpoint.folder), revision=None), shapes, torch.get_num_threads())
+        pinned = replace(settings, model=str(checkpoint.folder), revision=None)
+        self.send(pinned, shapes, torch.get_num_threads(), may_relay(settings))
 
     def send(self, *message: Any) -> None:
         for child in self._children:
@@ -66,8 +67,8 @@ def follow(number: int) -> None:
             exit_at_once(0)
 
     threading.Thread(target=read, daemon=True).start()
-    settings, shapes, threads = messages.get()
-    configure_logging("worker", settings.log_level, rank=number)
+    settings, shapes, threads, is_relayed = messages.get()
+    configure_logging("worker", settings.log_level, capture_stderr=is_relayed, rank=number)
     log_stdout()
     torch.set_num_threads(threads)
     rank = Rank(settings, open_checkpoint(settings), shapes, number)

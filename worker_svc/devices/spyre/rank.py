@@ -3,7 +3,7 @@
 import random
 from dataclasses import replace
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 import fms.utils.spyre.paged  # noqa: F401  Registers spyre_paged_attn.
 import numpy as np
@@ -93,8 +93,7 @@ class Rank:
             mark(inputs)
         if self._shapes.is_fp8:
             self.cache = fp8.with_scales(self.cache, rows=len(inputs.input_ids))
-        logits: Tensor
-        logits, self.cache = self._model(  # In the order of IBM's plugin, which is that of the graph's inputs.
+        output, self.cache = self._model(  # In the order of IBM's plugin, which is that of the graph's inputs.
             inputs.input_ids,
             position_ids=inputs.position_ids,
             mask=None,
@@ -107,6 +106,7 @@ class Rank:
             slot_mapping=inputs.slot_mapping,
             attn_name=self.attention_name,
         )
+        logits = cast(Tensor, output)
         if inputs.logits_column is None:
             return logits[:0, 0]
         return logits[: len(batch.seq_lens), inputs.logits_column].contiguous()
