@@ -7,7 +7,9 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any, BinaryIO
 
 import click
@@ -78,7 +80,8 @@ def serve(more_models: tuple[str, ...], own_flags: dict[str, dict[str, Any]], **
     """Run a gateway, a scheduler and workers for each MODEL: a hub name, a folder, a .gguf file or NAME:Q4_K_M."""
     from steeple_cli.launcher import launch
 
-    with _service("serve", values):
+    with _service("serve", values), NamedTemporaryFile(prefix="steeple-") if more_models else nullcontext() as turns:
+        values["turn_file"] = turns and Path(turns.name)
         sys.exit(launch([values["model"], *more_models], values, own_flags))
 
 

@@ -26,14 +26,21 @@ def share_out(models: Sequence[str], common: Values, own: Mapping[str, Values]) 
     encoders = [model for model in models if model not in generators]
     for model in encoders if generators else ():
         settings[model] = build(WorkerSettings, vars(beside_generator(settings[model])) | own.get(model, {}))
-    groups = []
+    groups: list[list[WorkerSettings]] = []
+    cores, next_core = usable_cores(), 0
     # Encoders take the little memory that they need. Generators then size their KV pools from what is left.
     for model in (*encoders, *generators):
         worker, count = settings[model], flags[model]["workers"]
         memory = flags[model].get("host_share", 1 / len(generators) if model in generators else 1)
         # Every model gets all the cores, since an idle worker sleeps. One model's workers are busy together.
-        threads = worker.threads or max(1, usable_cores() // count // worker.tensor_parallel_size)
-        groups.append([replace(worker, host_share=memory / count, threads=threads)] * count)
+        threads = worker.threads or max(1, cores // count // worker.tensor_parallel_size)
+        groups.append([])
+        for _ in range(count):
+            # Workers lie side by side until the cores run out. Those that then overlap take turns.
+            width = threads * worker.tensor_parallel_size
+            first = next_core if next_core + width <= cores else 0
+            groups[-1].append(replace(worker, host_share=memory / count, threads=threads, first_core=first))
+            next_core = first + width
     return groups
 
 

@@ -21,6 +21,7 @@ from steeple.v1 import worker_pb2 as pb
 from steeple.v1.scheduler_pb2 import AnnounceRequest
 from steeple.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from steeple.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
+from worker_svc.core_turns import CoreTurns
 from worker_svc.pending import Pending
 from worker_svc.settings import WorkerSettings
 
@@ -40,6 +41,7 @@ class WorkerService(WorkerServiceServicer):
     def __init__(self, settings: WorkerSettings, hello: AnnounceRequest, new_runner: Callable[[], Step]) -> None:
         """`new_runner` gives a step function with no requests, one for each stream."""
         self._settings, self._hello, self._new_runner = settings, hello, new_runner
+        self._cores = CoreTurns(settings, hello.limits.device)
         self._loop = asyncio.new_event_loop()
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         # Oldest first, each with its stream's queue. Only the main thread touches it.
@@ -107,7 +109,8 @@ class WorkerService(WorkerServiceServicer):
 
         def run(plan: pb.ExecuteRequest) -> None:
             if self._results is results:  # Otherwise its stream has ended.
-                self._launched.append((step(plan), results))
+                with self._cores.turn():
+                    self._launched.append((step(plan), results))
 
         async def receive() -> None:
             last_step = self._hurried_step = 0

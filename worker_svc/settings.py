@@ -31,6 +31,10 @@ class WorkerSettings(SchedulerClientSettings):
     host_share: float = flag(
         1.0, "This worker's share of the cores and memory that it can see.", minimum=0.001, maximum=1
     )
+    turn_file: Path | None = flag(None, "CPU workers with the same file take turns on the cores that they share.")
+    first_core: int = flag(
+        0, "With --turn-file, the first of its --threads cores. Nothing is pinned.", minimum=0, maximum=65535
+    )
     cpu_kernels: str = flag(
         "auto", "tuned needs x86-64 and numba; portable is plain torch.", choices=("auto", "tuned", "portable")
     )

@@ -88,6 +88,9 @@ def test_one_command_serves_a_generator_and_an_embedder(stack, tiny):
         served = [(model.name, model.kind, model.ready, model.max_model_len) for model in client.status().models]
         assert served == [(embedder, "embed", True, 192), ("chat", "generate", True, 300)]
         (vector,) = client.embed("hi").vectors
+    workers = [child.cmdline() for child in ready(service) if child.cmdline()[4] == "worker"]
+    turn_files = [word for words in workers for word in words if word.startswith("--turn-file=")]
+    assert len(turn_files) == 2 and turn_files[0] == turn_files[1]
     assert service.events("flags_without_effect")[0]["flags"] == ["--trust-remote-code"]
 
     address = f"--address={service.address}"

@@ -52,6 +52,14 @@ def test_every_model_gets_all_the_cores_and_only_generators_split_the_memory(sha
     ]
 
 
+def test_workers_overlap_only_once_the_cores_run_out(share):
+    assert each(share("chat embed --workers 2"), "first_core") == {"embed": [(0,), (4,)], "chat": [(0,), (4,)]}
+    assert each(share("chat embed --threads 6 --for embed --threads 2"), "first_core") == {
+        "embed": [(0,)],
+        "chat": [(2,)],
+    }
+
+
 def test_flags_go_to_every_model_that_they_suit_and_those_after_for_to_one(share, monkeypatch):
     monkeypatch.setenv("STEEPLE_MAX_MODEL_LEN", "900")
     groups = share(
