@@ -170,8 +170,10 @@ def tokenize_request(
     prompt: str | Messages, add_special_tokens: bool | None = None, model: str | None = None
 ) -> pb.TokenizeRequest:
     with blaming("prompt"):
-        given: Any = {"text": prompt} if isinstance(prompt, str) else {"chat": chat_request(prompt, {}).chat}
-        return pb.TokenizeRequest(**given, add_special_tokens=add_special_tokens, model=model)
+        given: dict[str, Any] = {"add_special_tokens": add_special_tokens, "model": model}
+        if isinstance(prompt, str):
+            return pb.TokenizeRequest(text=prompt, **given)
+        return pb.TokenizeRequest(chat=chat_request(prompt, {}).chat, **given)
 
 
 def detokenize_request(token_ids: Sequence[int], model: str | None = None) -> pb.DetokenizeRequest:

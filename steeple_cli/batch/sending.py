@@ -84,5 +84,5 @@ async def _post(session: aiohttp.ClientSession, url: str, job: Job) -> Output:
         return Output(job.id, job.custom_id, response)
     error = body["error"] if isinstance(body.get("error"), dict) else {}
     return Output.failure(
-        job, error.get("code") or f"http_{reply.status}", error.get("message", reply.reason), response
+        job, error.get("code") or f"http_{reply.status}", str(error.get("message", reply.reason)), response
     )

@@ -63,7 +63,7 @@ def test_a_pod_accepts_its_settings_and_has_time_to_drain(overlay, role, monkeyp
     assert settings["internal_token"] == TOKEN and pod.spec["enableServiceLinks"] is False
     if role == "worker":
         assert settings["device"] == pod.image.env["STEEPLE_DEVICE"] == overlay.replace("base", "cpu")
-        assert pod.container["resources"]["limits"].get("ibm.com/aiu_pf", 1) == settings["tensor_parallel_size"]
+        assert pod.container["resources"]["limits"].get("ibm.com/spyre_pf", 1) == settings["tensor_parallel_size"]
 
 
 @each_overlay
