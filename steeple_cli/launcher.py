@@ -160,7 +160,9 @@ def _settings(
     workers = chain.from_iterable(groups)
     others = {"scheduler": scheduler} | {f"worker-{index}": settings for index, settings in enumerate(workers)}
     metrics_from = ",".join(f"{name}={LOOPBACK}:{settings.metrics_port}" for name, settings in others.items())
-    gateway = build(GatewaySettings, shared | public | {"tls_internal": False, "metrics_from": metrics_from})
+    # A model that vanishes is only being restarted, however long it takes to load.
+    own = {"tls_internal": False, "metrics_from": metrics_from, "model_timeout": values["scheduler_timeout"]}
+    gateway = build(GatewaySettings, shared | public | own)
     return gateway, scheduler, groups
 
 
