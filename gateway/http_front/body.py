@@ -1,11 +1,11 @@
 """What every request body has in common: how it is parsed, and how it is refused."""
 
-import json
 import re
 from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
+import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails, from_json
 from starlette.responses import Response
@@ -25,8 +25,6 @@ _REASONS = {
     "union_tag_invalid": "unsupported_value",
     "missing": "missing_required_parameter",
 }
-# ASCII only: in a stream, some clients would take a raw U+2028 for the end of the line.
-_ENCODER = json.JSONEncoder(separators=(",", ":"), default=list)
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -41,7 +39,8 @@ Hint = Annotated[T | None, Field(description=HINT)]
 
 
 def to_json(content: Json) -> bytes:
-    return _ENCODER.encode(content).encode()
+    # ASCII only: in a stream, some clients would take a raw U+2028 for the end of the line.
+    return pydantic_core.to_json(content, ensure_ascii=True, fallback=list)
 
 
 class Body(BaseModel):
