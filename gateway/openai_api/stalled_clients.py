@@ -1,1 +1,0 @@
-from gateway.http_front.stalled_clients import http_protocol as http_protocol
