@@ -2,6 +2,7 @@
 
 import json
 from hashlib import sha256
+from itertools import groupby
 from typing import Any
 
 from gateway.formats import CallFormat
@@ -16,18 +17,12 @@ Message = dict[str, Any]
 def messages_of(chat: pb.Chat, source: str, form: CallFormat, knows_tools: bool) -> list[Message]:
     """`source` is the template's, and `knows_tools` says whether it shows tools and their results."""
     messages: list[Message] = []
-    for index, given in enumerate(chat.messages):
-        message = _message(given, source, form)
-        if given.tool_calls and not (knows_tools and "tool_calls" in source):
-            # Otherwise the model would see a result without its call.
-            calls = form.write((call.name, _arguments(call)) for call in given.tool_calls)
-            message["content"] = f"{given.content}\n{calls}" if given.content else calls
-            del message["tool_calls"]
-        if given.role == "tool" and not knows_tools:
-            message = {"role": "user", "content": f"<tool_response>\n{given.content}\n</tool_response>"}
-            if index and chat.messages[index - 1].role == "tool":  # Many templates insist that roles alternate.
-                message["content"] = messages.pop()["content"] + "\n" + message["content"]
-        messages.append(message)
+    for are_results, turns in groupby(chat.messages, lambda given: given.role == "tool" and not knows_tools):
+        if are_results:  # As one turn, since many templates insist that roles alternate.
+            results = (f"<tool_response>\n{given.content}\n</tool_response>" for given in turns)
+            messages.append({"role": "user", "content": "\n".join(results)})
+        else:
+            messages += (_message(given, source, form, knows_tools and "tool_calls" in source) for given in turns)
     return messages
 
 
@@ -67,7 +62,7 @@ def answer_note(params: pb.SamplingParams) -> str:
     return f"Once you need no more tools, give your final answer as nothing but {shape}"
 
 
-def _message(message: pb.ChatMessage, source: str, form: CallFormat) -> Message:
+def _message(message: pb.ChatMessage, source: str, form: CallFormat, shows_calls: bool) -> Message:
     if message.role not in ROLES:
         raise InvalidRequestError(
             f"messages: a role must be one of {', '.join(ROLES)}, not {message.role[:40]!r}", param="messages"
@@ -77,6 +72,10 @@ def _message(message: pb.ChatMessage, source: str, form: CallFormat) -> Message:
         {"id": _id(call.id, form), "type": "function", "function": {"name": call.name, "arguments": _arguments(call)}}
         for call in message.tool_calls
     ]
+    content = message.content
+    if calls and not shows_calls:  # Otherwise the model would see a result without its call.
+        written = form.write((call.name, _arguments(call)) for call in message.tool_calls)
+        content, calls = f"{content}\n{written}" if content else written, []
     optional = {
         "name": message.name,
         "tool_calls": calls,
@@ -84,7 +83,7 @@ def _message(message: pb.ChatMessage, source: str, form: CallFormat) -> Message:
         # Templates know it by several names.
         **dict.fromkeys(("reasoning_content", "thinking", "reasoning"), message.reasoning),
     }
-    return {"role": role, "content": message.content} | {key: value for key, value in optional.items() if value}
+    return {"role": role, "content": content} | {key: value for key, value in optional.items() if value}
 
 
 def _arguments(call: pb.ToolCall) -> dict[str, Any] | str:

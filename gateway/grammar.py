@@ -25,6 +25,7 @@ _REPEAT = re.compile(r'(?:{\s*|"min(?:Items|Length)": )(\d{1,9})')
 # Unlimited whitespace would let a model spin until max_tokens.
 JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_TEXT = "/(?s:.*)/"
+_CALL_START = r'\{\s*"(name|arguments|parameters|type"\s*:\s*"function)"'
 
 
 def grammar_source(request: pb.GenerateRequest) -> str | None:
@@ -79,7 +80,7 @@ def build_grammar(
         reply = _text_then_calls(form, tokens)
     else:
         reply = [f"reply: answer{' | calls' if tools else ''}", f"answer: {_answer(name, params)}"]
-    rules = [*_start(reasoning, tokens), *reply]
+    rules = [*_start(reasoning, form.tags, tokens), *reply]
     if tools:
         rules += _calls(form, allows_parallel_calls(chat), tokens) + _call(form, tools, all_schemas, tokens)
     lark = "\n".join(rules)
@@ -110,15 +111,20 @@ def _text_up_to(rule: str, mark: str, tokens: dict[str, int]) -> str:
     return f"{rule}{'' if mark in tokens else '[lazy]'}: {_ANY_TEXT} {_literal(mark, tokens)}"
 
 
-def _start(reasoning: Reasoning | None, tokens: dict[str, int]) -> list[str]:
-    """Reasoning is free text."""
+def _start(reasoning: Reasoning | None, call_tags: list[str], tokens: dict[str, int]) -> list[str]:
+    """Reasoning is free text, in which a model may also try out a call."""
     if reasoning is None:
         return ["start: reply"]
     form = reasoning.form
     blanks = f"/[{json.dumps(form.blanks)[1:-1]}]{{1,2}}/"
     thought = f"thought ({blanks}? {_literal(form.answer_opening, tokens)})?"
     start = thought if reasoning.opened else f"({_literal(form.opening, tokens)} {thought})?"
-    return [f"start: {start} reply", _text_up_to("thought", form.closing, tokens)]
+    tags = " | ".join(f"<[{tokens[tag]}]>" for tag in call_tags if tag in tokens)
+    if tags and form.closing in tokens:
+        rule = f"thought: {_ANY_TEXT} (({tags}) {_ANY_TEXT})* {_literal(form.closing, tokens)}"
+    else:
+        rule = _text_up_to("thought", form.closing, tokens)
+    return [f"start: {start} reply", rule]
 
 
 def _text_then_calls(form: CallFormat, tokens: dict[str, int]) -> list[str]:
@@ -126,7 +132,9 @@ def _text_then_calls(form: CallFormat, tokens: dict[str, int]) -> list[str]:
     leads = {f"lead_{index}": mark for index, mark in enumerate(form.marks) if mark}
     unmarked, text = "", _ANY_TEXT
     if "" in form.marks:
-        unmarked, text = " | after_mark", rf"{_ANY_TEXT} & ~/\s*\[?\s*\{{(?s:.*)/"
+        # The lexer cannot go back, so text must part from a call within the call's first literal.
+        start = rf"\[\s*\{{|{_CALL_START}" if form.listed else _CALL_START
+        unmarked, text = " | after_mark", rf"{_ANY_TEXT} & ~/\s*({start})(?s:.*)/"
     return [
         f"reply: TEXT | ({' | '.join(leads)}) after_mark{unmarked}",
         f"TEXT: {text}",

@@ -22,7 +22,7 @@ from gateway.scheduler_link import SchedulerLink
 from gateway.settings import GatewaySettings
 from gateway.status import narrowed
 from gateway.threads import Threads
-from gateway.validation import request_id_of, validate
+from gateway.validation import render, request_id_of, validate
 from steeple.common.logs import trace_id_of
 from steeple.common.tracing import open_tracer, parent_of, traceparent_of
 from steeple.errors import InvalidRequestError, OverloadedError, SteepleError, UnavailableError
@@ -130,6 +130,13 @@ class RequestPath:
         if len(token_ids) > limit:
             raise InvalidRequestError(f"the prompt has {len(token_ids)} tokens; the limit is {limit}")
         return token_ids
+
+    async def count_tokens(self, request: pb.GenerateRequest) -> int:
+        """Those of its prompt, which for a chat may depend on its options."""
+        vocabulary = (await self.link.model(request.model)).vocabulary
+        text = (await self.threads.run(request.ByteSize(), render, request, vocabulary)).text
+        prompt = pb.TokenizeRequest(text=text, add_special_tokens=request.add_special_tokens, model=request.model)
+        return len(await self.tokenize(prompt))
 
     async def detokenize(self, request: pb.DetokenizeRequest) -> str:
         model = await self.link.model(request.model)

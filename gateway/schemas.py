@@ -56,7 +56,7 @@ class Rewriter:
         for keyword in sorted(UNENFORCEABLE & schema.keys()):
             self.problems.append(f"{keyword} at {place}")
             del schema[keyword]
-        for keyword, inner in schema.items():
+        for keyword, inner in list(schema.items()):  # A union inside may add to this schema's `required`.
             if keyword in _SCHEMAS:
                 self._rewrite(inner, f"{place}/{keyword}")
             elif keyword in _MAPS_OF_SCHEMAS and isinstance(inner, dict):

@@ -83,9 +83,7 @@ def validate(
         )
     sampling = _sampling(request, vocabulary)
     tools, forced = offered_tools(request.chat), must_call(request.chat)
-    rendering = Rendering(request.text, TAGGED, None)
-    if request.HasField("chat"):
-        rendering = vocabulary.render(request.chat, answer_note(params) if tools and not forced else "")
+    rendering = render(request, vocabulary)
     form, reasoning = rendering.call_format, rendering.reasoning
     grammar = partial(build_grammar, request, vocabulary, form, reasoning)
     sampling.grammar = grammar()
@@ -107,16 +105,23 @@ def validate(
     )
     seeds = [_choice_seed(sampling.seed, rank) for rank in range(n)]
 
-    orders, num_tokens = [], 0
+    orders, num_tokens, keep = [], 0, _tokens_to_keep(request, max_model_len, fit_max_tokens)
     for source in sources:
         stop_if_caller_left()
-        text = rendering.text if source is request else _text_of(source, vocabulary)
-        prompt = pb.TokenIds(ids=_prompt(source, text, request, vocabulary, max_model_len))
+        text = rendering.text if source is request else render(source, vocabulary).text
+        prompt = pb.TokenIds(ids=_prompt(source, text, request, vocabulary, max_model_len, keep))
         max_tokens = 1 if prompt_only else _max_tokens(params, len(prompt.ids), max_model_len, fit_max_tokens)
         num_tokens += len(prompt.ids) * n
         _check_prompt_total(num_tokens, sampling)
         orders += [order(prompt=prompt, max_tokens=max_tokens, rank=rank, seed=seed) for rank, seed in enumerate(seeds)]
     return orders
+
+
+def render(request: pb.GenerateRequest, vocabulary: Vocabulary) -> Rendering:
+    if not request.HasField("chat"):
+        return Rendering(request.text, TAGGED, None)
+    may_call_or_answer = offered_tools(request.chat) and not must_call(request.chat)
+    return vocabulary.render(request.chat, answer_note(request.params) if may_call_or_answer else "")
 
 
 def _sampling(request: pb.GenerateRequest, vocabulary: Vocabulary) -> Sampling:
@@ -178,15 +183,15 @@ def _check_lists(params: pb.SamplingParams, vocabulary: Vocabulary) -> None:
         )
 
 
-def _text_of(source: pb.GenerateRequest, vocabulary: Vocabulary) -> str:
-    return vocabulary.render(source.chat).text if source.HasField("chat") else source.text
-
-
 def _prompt(
-    source: pb.GenerateRequest, text: str, request: pb.GenerateRequest, vocabulary: Vocabulary, max_model_len: int
+    source: pb.GenerateRequest,
+    text: str,
+    request: pb.GenerateRequest,
+    vocabulary: Vocabulary,
+    max_model_len: int,
+    keep: int | None,
 ) -> Sequence[int]:
     """`text` is the source's, unless that has token ids. The options are the request's."""
-    keep = _tokens_to_keep(request, max_model_len)
     prompt: Sequence[int] = source.token_ids.ids
     if source.HasField("text") or source.HasField("chat"):
         special = request.add_special_tokens if request.HasField("add_special_tokens") else source.HasField("text")
@@ -204,11 +209,14 @@ def _prompt(
     return prompt
 
 
-def _tokens_to_keep(request: pb.GenerateRequest, max_model_len: int) -> int | None:
+def _tokens_to_keep(request: pb.GenerateRequest, max_model_len: int, fit: bool) -> int | None:
     if not request.HasField("truncate_prompt_tokens"):
         return None
     if (keep := request.truncate_prompt_tokens) == -1:
-        return max(1, max_model_len - max(1, request.params.max_tokens))
+        reserved, quarter = request.params.max_tokens, max_model_len // 4
+        if not request.params.HasField("max_tokens") or (fit and reserved > quarter):
+            reserved = quarter
+        return max(1, max_model_len - max(1, reserved))
     if keep < 1:
         raise InvalidRequestError(
             f"truncate_prompt_tokens must be -1 or at least 1, not {keep}", param="truncate_prompt_tokens"

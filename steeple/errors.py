@@ -82,7 +82,8 @@ class InternalError(SteepleError):
     code = grpc.StatusCode.INTERNAL
 
 
-_BY_CODE = {kind.code.value[0]: kind for kind in (*SteepleError.__subclasses__(), ModelNotFoundError)}
+_KINDS: list[type[SteepleError]] = [*SteepleError.__subclasses__(), ModelNotFoundError]
+_BY_CODE = {kind.code.value[0]: kind for kind in _KINDS}
 
 
 def error_for(code: int, message: str) -> SteepleError:

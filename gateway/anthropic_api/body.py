@@ -168,6 +168,5 @@ class MessagesBody(CountTokensBody):
 
 async def count_tokens(exchange: Exchange[CountTokensBody]) -> Response:
     (request,) = await exchange.read(CountTokensBody.requests)
-    prompt = pb.TokenizeRequest(chat=request.chat, add_special_tokens=request.add_special_tokens, model=request.model)
-    tokens = await exchange.while_connected(exchange.path.tokenize(prompt))
-    return await exchange.reply(0, {"input_tokens": len(tokens)})
+    count = await exchange.while_connected(exchange.path.count_tokens(request))
+    return await exchange.reply(0, {"input_tokens": count})

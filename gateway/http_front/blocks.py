@@ -11,6 +11,7 @@ from gateway.generation import Generation
 from gateway.http_front.body import Body, Json, to_json
 from gateway.http_front.generating import MAX_WHOLE_BYTES, Reply
 from gateway.http_front.generating_body import GeneratingBody
+from gateway.http_front.whole_calls import with_whole_calls
 from gateway.threads import Threads
 from gateway.vocabulary import Vocabulary
 from steeple.errors import InvalidRequestError
@@ -92,7 +93,7 @@ class BlockReply(Reply):
         self._num_characters = 0
 
     async def whole(self, threads: Threads) -> bytes:
-        async for response in self._generation:
+        async for response in with_whole_calls(self._generation):
             self.events(response)  # One way to gather the blocks, streamed or not.
         return await threads.run(self._num_characters, self._whole)
 

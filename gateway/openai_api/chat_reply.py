@@ -1,8 +1,5 @@
 """The reply of /v1/chat/completions."""
 
-from collections.abc import Iterable, Iterator
-from itertools import groupby
-
 from gateway.http_front.body import Json
 from gateway.openai_api.bodies import ChatBody
 from gateway.openai_api.replies import Reply, token_text
@@ -21,7 +18,10 @@ class ChatReply(Reply):
             # Clients know it by one name or the other.
             message["reasoning"] = message["reasoning_content"] = response.reasoning
         if response.tool_call_deltas:
-            message |= {"content": response.text or None, "tool_calls": self._calls(response.tool_call_deltas)}
+            message |= {
+                "content": response.text or None,
+                "tool_calls": list(map(self._call, response.tool_call_deltas)),
+            }
         entries = (
             _logprob(entry.chosen) | {"top_logprobs": [_logprob(token) for token in entry.top]}
             for entry in response.logprobs
@@ -31,16 +31,13 @@ class ChatReply(Reply):
             "logprobs": {"content": entries} if response.logprobs else None,
         }
 
-    def _calls(self, deltas: Iterable[pb.ToolCallDelta]) -> Iterator[Json]:
-        """An unstreamed reply has all of a call's pieces, so the same code makes its whole calls."""
-        for index, group in groupby(deltas, lambda delta: delta.index):
-            pieces = list(group)
-            function = {"arguments": "".join(piece.arguments for piece in pieces)}
-            call: Json = {"index": index} if self._body.stream else {}
-            if pieces[0].id:
-                call |= {"id": pieces[0].id, "type": "function"}
-                function["name"] = pieces[0].name
-            yield call | {"function": function}
+    def _call(self, delta: pb.ToolCallDelta) -> Json:
+        """In an unstreamed reply, a delta is a whole call."""
+        call: Json = {"index": delta.index} if self._body.stream else {}
+        if delta.id:
+            function = {"name": delta.name, "arguments": delta.arguments}
+            return call | {"id": delta.id, "type": "function", "function": function}
+        return call | {"function": {"arguments": delta.arguments}}
 
 
 def _logprob(token: pb.TokenLogprob) -> Json:

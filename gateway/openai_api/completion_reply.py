@@ -38,6 +38,8 @@ class CompletionReply(Reply):
 
     def _content(self, response: pb.GenerateResponse, first: bool) -> Json:
         vocabulary, request = self._vocabulary, self._requests[response.index // self._per_prompt]
+        if self._requests[0].HasField("truncate_prompt_tokens"):
+            request = pb.GenerateRequest()  # Only the tokens say what is left of its text.
         text, echoed = response.text, []
         if first and self._body.echo:
             echoed = list(self._generation.choices[response.index].order.prompt.ids)

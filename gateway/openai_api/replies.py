@@ -10,6 +10,7 @@ from gateway.http_front import generating
 from gateway.http_front.body import Json, to_json
 from gateway.http_front.generating import MAX_WHOLE_BYTES
 from gateway.http_front.generating_body import GeneratingBody
+from gateway.http_front.whole_calls import with_whole_calls
 from gateway.openai_api.bodies import CompletionBody, GenerationBody
 from gateway.order import Order
 from gateway.threads import Threads
@@ -78,7 +79,7 @@ class Reply(generating.Reply):
         messages = [bytearray() for _ in self._generation.choices]
         texts, thoughts = [bytearray() for _ in messages], [bytearray() for _ in messages]
         num_values = num_bytes = 0
-        async for response in self._generation:
+        async for response in with_whole_calls(self._generation):
             text, thought = response.text.encode(), response.reasoning.encode()
             response.text = response.reasoning = response.request_id = ""
             data = response.SerializeToString()
@@ -153,7 +154,10 @@ class Reply(generating.Reply):
             if index % self._per_prompt == 0:  # A prompt counts once.
                 self._cached_tokens += response.usage.cached_tokens
             if self._body.include_stop_str_in_output:
-                response.text += response.stop_string
+                if response.usage.reasoning_tokens == response.usage.completion_tokens:
+                    response.reasoning += response.stop_string
+                else:
+                    response.text += response.stop_string
         content = self._content(response, first=index not in self._begun)
         self._begun.add(index)
         choice = {"index": index, **content, "finish_reason": FINISH_REASONS.get(response.finish_reason)}

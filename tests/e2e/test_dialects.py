@@ -63,6 +63,29 @@ def test_the_anthropic_client_gets_stop_sequences_and_counts_that_add_up(fake_se
         assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == ("one", "stop_sequence", ". ")
 
 
+@each_dialect
+@pytest.mark.parametrize("rest", ['{"dry_run": True}}</tool_call>', '{"path": "/x", '])
+def test_a_call_that_is_not_json_is_only_text_in_an_unstreamed_reply(fake_server, dialect, rest):
+    text = '<tool_call>{"name": "f", "arguments": ' + rest
+    script = fake_server.script([*text.encode(), EOS])
+    answer = dialect.ask(fake_server.gateway, False, 99, tools=["f"], request_id=script)
+    assert answer == Answer(text=text, num_tokens=len(text) + 1)
+
+
+def test_count_tokens_counts_the_format_that_a_chat_with_tools_is_told(fake_server):
+    _, api = clients(fake_server)
+    request = {"model": "tiny", "messages": HI, "tools": [{"name": "f", "input_schema": {"type": "object"}}]}
+    request["output_config"] = {"format": {"type": "json_schema", "schema": {"type": "null"}}}
+    usage = api.messages.create(max_tokens=1, **request).usage
+    assert api.messages.count_tokens(**request).input_tokens == usage.input_tokens + usage.cache_read_input_tokens
+
+
+def test_an_echo_repeats_only_what_truncation_kept(fake_server):
+    body = {"prompt": "abcdef", "truncate_prompt_tokens": 2, "echo": True, "logprobs": 0, "max_tokens": 0}
+    (choice,) = json.load(send(fake_server.gateway, "/v1/completions", body))["choices"]
+    assert choice["text"] == "".join(choice["logprobs"]["tokens"]) == "ef"
+
+
 def test_anthropics_max_tokens_may_exceed_the_context(fake_server):
     _, api = clients(fake_server)
     request = {"model": "tiny", "system": "x" * 470, "messages": HI, "extra_body": {"ignore_eos": True}}

@@ -129,7 +129,10 @@ def test_an_overflow_is_said_in_the_words_that_frameworks_look_for(prompt, max_t
 def test_truncation_keeps_the_end():
     text = "x" * 1000 + "abcdefg"
     assert prompt_ids(text, truncate_prompt_tokens=2) == prompt_ids(list(b"efg"), truncate_prompt_tokens=2) == [*b"fg"]
-    assert prompt_ids(text, truncate_prompt_tokens=-1) == [*b"abcdefg"]
+    assert prompt_ids(text, truncate_prompt_tokens=-1) == [*b"bcdefg"]
+    lavish = prompt_request("abc", {"truncate_prompt_tokens": -1, "max_tokens": 99})
+    (order,) = validate(lavish, family_vocabulary("phi"), 8, fit_max_tokens=True)
+    assert (order.prompt_len, order.max_tokens) == (4, 4)
     assert prompt_ids(text, truncate_prompt_tokens=-1, max_tokens=5) == [*b"efg"]
     assert prompt_ids("a", truncate_prompt_tokens=99) == [BOS, 97]
 

@@ -214,6 +214,12 @@ ONLY_ADD = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": 
     [
         ("qwen-3", {"json_schema": DIGIT}, [A, f"<think>\n{{\n</think>\n\n{A}"], ["<think>a</think>b", "<think>a"]),
         ("qwen-3", {"choice": ["a"], "chat_template_kwargs": {"enable_thinking": False}}, ["a"], ["<think></think>a"]),
+        (
+            "qwen-3",
+            {"json_object": True},
+            [f"<think>a{tagged('add', A)}</think>{A}"],
+            [f"<think></think><tool_call>{A}"],
+        ),
         ("qwen-3-thinking", {"regex": "b+"}, ["a</think>\n\nbb"], ["bb"]),
         ("granite-3.3", {"json_schema": DIGIT} | THINK, [f"<think>a</think><response>{A}", A], ["<think>a</think>b"]),
         ("granite-3.2", {"choice": ["b"]} | THINK, ["Here is my thought process: a Here is my response: b"], ["Here"]),
@@ -230,13 +236,19 @@ ONLY_ADD = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": 
         (
             "granite-3.3",
             {"tools": STRICT},
-            ["[1] a", *(f"{mark}[{call('add', A)}]" for mark in ("", "a<|tool_call|>", "a<tool_call>"))],
+            ["[1] a", A, *(f"{mark}[{call('add', A)}]" for mark in ("", "a<|tool_call|>", "a<tool_call>"))],
             [f"{mark}[{call('add', WRONG)}]" for mark in ("", " ", "a<|tool_call|>", "a<tool_call>")],
         ),
         (
             "llama-3",
             {"tools": STRICT},
-            ["a {", *(mark + call("add", A, "parameters") for mark in ("", "<|python_tag|>"))],
+            [
+                "a {",
+                A,
+                '[{"name": 1}]',
+                '{"type": "pear"}',
+                *(mark + call("add", A, "parameters") for mark in ("", "<|python_tag|>")),
+            ],
             [mark + call("add", WRONG, "parameters") for mark in ("", "\n", "<|python_tag|>")],
         ),
         ("mistral-new", {"tools": STRICT}, [f"a[TOOL_CALLS]add_up[ARGS]{A}"], [f"[TOOL_CALLS]add[ARGS]{WRONG}"]),

@@ -34,6 +34,13 @@ class Branch(BaseModel):
 
 
 Tree = Annotated[Leaf | Branch, Field(discriminator="kind")]
+
+
+class Node(BaseModel):
+    kind: Literal["node"] = "node"
+    children: list[Annotated["Node | Leaf", Field(discriminator="kind")]] = []
+
+
 Side = Enum("Side", {"left": "left", "right": "right-hand side"})
 
 
@@ -58,6 +65,7 @@ def allowed_values(schema, values):
         (schema_of(Path), ["a/b"], [1]),
         ({"type": "string", "pattern": r"^\(?!\\b[(?=]$"}, [r"!\b="], ["!b="]),
         (schema_of(Tree), [{"kind": "branch", "parts": [{"kind": "leaf"}]}], [{}, {"kind": "branch"}]),
+        (schema_of(Node), [{"kind": "node", "children": [{"kind": "leaf"}]}], [{"kind": "node", "children": [{}]}]),
         (schema_of(dict[Side, int]), [{"left": 1, "right-hand side": 2}], [{"up": 1}, {"left": "a"}]),
         (schema_of(Annotated[set[int], Field(max_length=1)]), [[1]], [[1, 2]]),
         ({"anyOf": [{"not": {}}, {"type": "string", "format": "date"}]}, ["2024-02-03"], ["today", 1]),

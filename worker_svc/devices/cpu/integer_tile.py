@@ -54,7 +54,7 @@ class Variant(NamedTuple):
 
     @property
     def record_words(self) -> int:
-        return record_words(self.groups)
+        return int(record_words(self.groups))
 
 
 def tile_module(variant: Variant) -> Any:
