@@ -40,6 +40,9 @@ class ServedModel:
     precedence: int = 0
     # When the scheduler stopped listing it. Its worker, or the scheduler, may only be restarting.
     vanished: float | None = None
+    # When the scheduler said that it has no workers, and whether that has gone on for --model-timeout.
+    deserted: float | None = None
+    has_lapsed: bool = False
 
     @property
     def name(self) -> str:
@@ -102,6 +105,8 @@ class Catalogue:
             return None
         for kind in wish.kinds:
             candidates = _served_if_any([model for model in known if model.kind == kind])
+            # One that only its waiting requests keep alive gives way to one that can serve them.
+            candidates = [model for model in candidates if model.has_workers] or candidates
             if len(candidates) > 1:
                 raise InvalidRequestError(f"model must be given, as one of {_listing(candidates)}", param="model")
             if candidates:
@@ -109,8 +114,8 @@ class Catalogue:
         return None
 
     def is_superseded(self, revision: str, wish: Wish) -> bool:
-        """Whether no worker takes new requests of the revision, while the wish now leads to one that is ready."""
-        if revision in self._by_revision and self._by_revision[revision].ready:
+        """Whether the revision has no workers, while the wish now leads to one that is ready."""
+        if self.has_workers(revision):
             return False
         try:
             successor = self.find(wish)
@@ -143,6 +148,9 @@ class Catalogue:
             model = self._by_revision[listed.revision]
             model.ready, model.has_workers, model.vanished = listed.ready, listed.has_workers, None
             model.precedence, model.max_model_len = listed.precedence, listed.max_model_len
+        for model in self._by_revision.values():
+            model.deserted = None if model.has_workers else model.deserted or monotonic()
+            model.has_lapsed &= not model.has_workers
         self._changed.set()
         self._changed.clear()
 
@@ -152,8 +160,10 @@ class Catalogue:
 
     def forget_vanished(self) -> None:
         if self.models:
+            long_ago = monotonic() - self._settings.model_timeout
             for model in list(self._by_revision.values()):
-                if model.vanished and monotonic() - model.vanished >= self._settings.model_timeout:
+                model.has_lapsed = model.deserted is not None and model.deserted <= long_ago
+                if model.vanished and model.vanished <= long_ago:
                     del self._by_revision[model.revision]
                     if model.revision not in self._announced:
                         model.vocabulary.grammar_checker.close()
@@ -176,8 +186,10 @@ def not_found(name: str, served: list[str]) -> ModelNotFoundError:
 
 
 def _current(models: Collection[ServedModel]) -> list[ServedModel]:
-    """One for each name. A replacement that has vanished for a moment still outranks what it replaced."""
-    ranked = sorted(models, key=lambda model: (model.name, model.precedence, model.vanished or inf))
+    """One for each name. A replacement that has lost its workers for a moment still outranks what it replaced."""
+    ranked = sorted(
+        models, key=lambda model: (model.name, not model.has_lapsed, model.precedence, model.vanished or inf)
+    )
     return list({model.name: model for model in ranked}.values())
 
 

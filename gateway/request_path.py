@@ -45,6 +45,8 @@ class RequestPath:
         self.threads = Threads(link.changed.set)
         # Their own, so that a finished answer never waits behind new requests.
         self.reply_threads = Threads(link.changed.set)
+        # And theirs, so that a long prompt never waits behind an indexing job.
+        self._encoder_threads = Threads(link.changed.set)
         self.draining = False
         self.num_calls = 0
         self._settings = settings
@@ -113,7 +115,8 @@ class RequestPath:
         deadline = None if timeout is None else started + timeout
 
         async def prepare(served: ServedModel, call: Call) -> Encoding:
-            return await self.threads.run(size, lambda: Encoding(call, tokenize(served), served, started, deadline))
+            threads = self._encoder_threads
+            return await threads.run(size, lambda: Encoding(call, tokenize(served), served, started, deadline))
 
         async with self._call("encode", Wish(model, kinds), prepare, request_id, priority, traceparent) as encoding:
             return encoding.result()
@@ -172,13 +175,14 @@ class RequestPath:
             if self.draining:
                 raise UnavailableError("this gateway is shutting down")
             while call is None or not call.committed:
-                event = "request_received" if call is None else "request_moved"
+                has_moved = call is not None
                 model = await self.link.catalogue.choose(wish)
                 header = Call(request_id=request_id, priority=priority, traceparent=traceparent)
                 header.revision, header.model, header.kind = model.revision, model.name, model.kind
                 call = await prepare(model, header)
-                self.link.open(call, wish)
+                self.link.open(call, wish, has_moved)
                 num_choices, num_tokens = call.size
+                event = "request_moved" if has_moved else "request_received"
                 call_log.info(event, model=model.name, num_prompt_tokens=num_tokens // num_choices, choices=num_choices)
                 with suppress(ReplacedError):
                     await call.commit()

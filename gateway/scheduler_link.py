@@ -92,9 +92,12 @@ class SchedulerLink:
             raise UnavailableError("the scheduler does not answer") from None
         return reply.status
 
-    def open(self, call: OpenCall, wish: Wish | None = None) -> None:
+    def open(self, call: OpenCall, wish: Wish | None = None, has_moved: bool = False) -> None:
         """`wish` is what its request said of the model."""
         call.take_keys(self._keys)
+        if has_moved:
+            # The old revision had its first submission. Any later one is a resumption, which no queue refuses.
+            list(call.submissions())
         stay = _Stay(wish or Wish(call.call.model), monotonic(), call.size, list(call.keys))
         if not self._can_submit:
             held = [each.size for other, each in self._calls.items() if other.call.model == call.call.model]
@@ -214,7 +217,7 @@ class SchedulerLink:
             if not call.committed:
                 if self.catalogue.is_superseded(revision, stay.wish):
                     self._fail(call, ReplacedError())
-            elif self.catalogue.has_workers(revision) or not self.catalogue.is_superseded(revision, same_name):
+            elif not self.catalogue.is_superseded(revision, same_name):
                 stay.stranded = None
             elif stay.stranded is None:
                 stay.stranded = monotonic()

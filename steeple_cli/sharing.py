@@ -34,13 +34,12 @@ def share_out(models: Sequence[str], common: Values, own: Mapping[str, Values]) 
         memory = flags[model].get("host_share", 1 / len(generators) if model in generators else 1)
         # Every model gets all the cores, since an idle worker sleeps. One model's workers are busy together.
         threads = worker.threads or max(1, cores // count // worker.tensor_parallel_size)
-        groups.append([])
-        for _ in range(count):
-            # Workers lie side by side until the cores run out. Those that then overlap take turns.
-            width = threads * worker.tensor_parallel_size
-            first = next_core if next_core + width <= cores else 0
-            groups[-1].append(replace(worker, host_share=memory / count, threads=threads, first_core=first))
-            next_core = first + width
+        width, own_share = threads * worker.tensor_parallel_size, memory / count
+        # Models lie side by side until the cores run out. Those that then overlap take turns.
+        first = next_core if next_core + count * width <= cores else 0
+        next_core = first + count * width
+        starts = range(first, next_core, width)
+        groups.append([replace(worker, host_share=own_share, threads=threads, first_core=core) for core in starts])
     return groups
 
 

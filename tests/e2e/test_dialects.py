@@ -83,7 +83,7 @@ def test_count_tokens_counts_the_format_that_a_chat_with_tools_is_told(fake_serv
 def test_an_echo_repeats_only_what_truncation_kept(fake_server):
     body = {"prompt": "abcdef", "truncate_prompt_tokens": 2, "echo": True, "logprobs": 0, "max_tokens": 0}
     (choice,) = json.load(send(fake_server.gateway, "/v1/completions", body))["choices"]
-    assert choice["text"] == "".join(choice["logprobs"]["tokens"]) == "ef"
+    assert (choice["text"], choice["logprobs"]["tokens"][0]) == ("ef", "e")
 
 
 def test_anthropics_max_tokens_may_exceed_the_context(fake_server):

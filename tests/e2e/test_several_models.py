@@ -140,6 +140,51 @@ def test_tokens_never_reach_other_weights_under_a_new_scheduler(stack):
     assert stack.record("held")["finish_reason"] == "length" and len(stack.gateway.events("request_moved")) == 1
 
 
+def test_a_replacement_that_dies_gives_the_name_back_even_while_requests_wait_for_it(stack):
+    start(stack, CHAT, gateway={"model_timeout": 1})
+    with stack.client(timeout=30) as client:
+        newcomer = stack.add_fake_worker(**CHAT, weights=1, replace=True)
+        eventually(lambda: client.generate([1], max_tokens=3).token_ids == expected_output([1], 3, weights=1))
+        newcomer.process.send_signal(signal.SIGSTOP)
+        with ThreadPoolExecutor() as pool:
+            waiting = pool.submit(client.generate, [2], max_tokens=3)
+            eventually(lambda: any(worker.num_running for worker in client.status().workers))
+            newcomer.kill()
+            assert waiting.result().token_ids == expected_output([2], 3)
+
+
+def test_a_request_without_a_name_follows_the_fleet_to_its_next_model(stack):
+    start(stack, CHAT)
+    with stack.client(timeout=30) as client, ThreadPoolExecutor() as pool:
+        stack.workers[0].kill()
+        waiting = pool.submit(client.generate, [2], max_tokens=3)
+        eventually(lambda: client.status().num_waiting)
+        stack.add_fake_worker(model={"name": "next"}, weights=1)
+        assert waiting.result().token_ids == expected_output([2], 3, weights=1)
+
+
+def test_calls_that_move_to_a_replacement_pass_its_full_queue_and_count_once(stack):
+    start(stack, EMBEDDER, scheduler={"max_waiting_requests": 2})
+    with stack.client(timeout=60) as client, ThreadPoolExecutor() as pool:
+
+        def submit(prefix):
+            return [pool.submit(client.embed, LONG_JOB[:20], request_id=f"{prefix}{index}") for index in range(2)]
+
+        stack.workers[0].process.send_signal(signal.SIGSTOP)
+        old, jobs = client.status().models[0].revision, submit("old")
+        eventually(lambda: client.status().num_waiting == 2)
+        newcomer = stack.add_fake_worker(**EMBEDDER, weights=1, replace=True)
+        eventually(lambda: client.status().models[0].revision != old and client.embed([[BOS, 1]]))
+        newcomer.process.send_signal(signal.SIGSTOP)
+        jobs += submit("new")
+        eventually(lambda: client.status().num_waiting == 4)
+        stack.workers[0].kill()
+        eventually(lambda: len(stack.gateway.events("request_moved")) == 2)
+        newcomer.process.send_signal(signal.SIGCONT)
+        assert all(job.result().vectors[0] == expected_vector(LONG_JOB[0], 4, weights=1) for job in jobs)
+    assert stack.record("old0")["finish_reason"] == "stop"
+
+
 class Load:
     """Calls each model without a pause. A reply that is not wholly one revision's, or any error, fails the test."""
 

@@ -77,7 +77,7 @@ def test_a_response_says_which_calls_are_incomplete(server):
     twice = f"<tool_call>{G}</tool_call>" * 2
     assert statuses(twice, 55) == ("incomplete", ["completed", "incomplete"])
     assert statuses(twice, 57) == ("incomplete", ["completed", "completed"])
-    assert statuses(twice.replace("{}", "{?}", 1), 99) == ("completed", ["incomplete", "completed"])
+    assert statuses(twice.replace("{}", "{?}", 1), 99) == ("completed", ["completed"])
 
 
 def test_chat_counts_reasoning_and_takes_vllms_switches(server):

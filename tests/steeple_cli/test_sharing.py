@@ -53,6 +53,10 @@ def test_every_model_gets_all_the_cores_and_only_generators_split_the_memory(sha
 
 
 def test_workers_overlap_only_once_the_cores_run_out(share):
+    assert each(share("chat embed --for embed --threads 2 --for chat --workers 2"), "first_core")["chat"] == [
+        (0,),
+        (4,),
+    ]
     assert each(share("chat embed --workers 2"), "first_core") == {"embed": [(0,), (4,)], "chat": [(0,), (4,)]}
     assert each(share("chat embed --threads 6 --for embed --threads 2"), "first_core") == {
         "embed": [(0,)],
