@@ -122,6 +122,7 @@ def speed(model: str, batch_size: int, runs: int) -> None:
             speeds["floats"].append(asyncio.run(index(stack, "floats")))
             speeds["peer"].append(peer_speed(loaded, batch_size))
             speeds["int8"].append(asyncio.run(index(stack, "int8")))
+            print(", ".join(f"{name} {values[-1]:.1f}" for name, values in speeds.items()), flush=True)
     for name, values in speeds.items():
         print(f"{name}: {spread(values)} passages/s, {median(values) / median(speeds['peer']):.2f} times the peer")
 
