@@ -16,7 +16,7 @@ from steeple.v1.scheduler_pb2 import Model
 from worker_svc.rope import Rope
 from worker_svc.settings import WorkerSettings
 from worker_svc.weights.dummy import random_tensor
-from worker_svc.weights.files import Files, find_files, read_json
+from worker_svc.weights.files import Files, find_files, read_json, refuse_revision
 from worker_svc.weights.gguf_file import FLOAT_TYPES, Metadata
 from worker_svc.weights.gguf_model import ROPE_TENSORS, fetch_tagged, gguf_config, gguf_names, read_parts
 from worker_svc.weights.gguf_tokenizer import describe_vocabulary
@@ -30,6 +30,7 @@ from worker_svc.weights.transformers_model import FAMILIES as FAMILIES
 from worker_svc.weights.transformers_model import TOKENIZER_FILES as TOKENIZER_FILES
 from worker_svc.weights.transformers_model import (
     describe_tokenizer,
+    identity_of,
     parse_config,
     small_files,
     text_config,
@@ -135,8 +136,8 @@ def open_checkpoint(settings: WorkerSettings) -> Checkpoint:
     path, (place, _, tag) = Path(model).expanduser(), model.rpartition(":")
     is_file = path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir())
     is_tagged = bool(place) and "/" not in tag and not path.exists()
-    if settings.revision and (is_file or path.exists()):
-        raise StartupError(f"--revision is for a model on the hub, and {model} is on disk")
+    if is_file:
+        refuse_revision(model, settings.revision)
     if not is_file and not is_tagged:
         checkpoint = _open_safetensors(find_files(model, settings.revision), dummy)
     elif dummy:
@@ -201,8 +202,7 @@ def _open_safetensors(files: Files, dummy: bool) -> Checkpoint:
     embedding, head = (f"{module}.weight" for module in (TRANSFORMERS.embedding, TRANSFORMERS.head))
     if checkpoint.config.tie_word_embeddings and head in tensors and embedding not in tensors:
         tensors[embedding] = tensors.pop(head)
-    identity = {key: value for key, value in raw.items() if key not in ("_name_or_path", "transformers_version")}
-    return with_tensors(replace(checkpoint, folder=folder), _unfused(checkpoint, tensors), [identity, samples])
+    return with_tensors(replace(checkpoint, folder=folder), _unfused(checkpoint, tensors), [identity_of(raw), samples])
 
 
 def _open_gguf(path: Path) -> Checkpoint:

@@ -66,8 +66,6 @@ def activation(config: Any) -> str:
 
 def open_encoder_checkpoint(settings: WorkerSettings) -> tuple[Checkpoint, Recipe]:
     """Checks the config and the recipe before it downloads any weights."""
-    if settings.revision and Path(settings.model).expanduser().exists():
-        raise StartupError(f"--revision is for a model on the hub, and {settings.model} is on disk")
     files, dummy = find_files(settings.model, settings.revision), settings.load_format == "dummy"
     folder = files.fetch(["config.json"])
     raw = read_json(folder / "config.json")
@@ -85,8 +83,7 @@ def open_encoder_checkpoint(settings: WorkerSettings) -> tuple[Checkpoint, Recip
     stored, samples = list_tensors([folder / name for name in weights])
     renamed, wanted = {_own_name(name, config): tensor for name, tensor in stored.items()}, checkpoint.expected_shapes()
     tensors = {name: tensor for name, tensor in renamed.items() if name in wanted or not UNUSED.fullmatch(name)}
-    identity = {key: value for key, value in raw.items() if key not in ("_name_or_path", "transformers_version")}
-    checkpoint = with_tensors(checkpoint, tensors, [identity, samples, asdict(recipe)])
+    checkpoint = with_tensors(checkpoint, tensors, [decoders.identity_of(raw), samples, asdict(recipe)])
     check_weights(checkpoint)
     return with_rounding(checkpoint, settings.quantization) if settings.quantization else checkpoint, recipe
 

@@ -25,7 +25,8 @@ GENERATION_FLAGS = (
     "tensor_parallel_size",
     "tool_call_parser",
 )
-SIZE_FLAGS = ("max_model_len", "max_num_batched_tokens", "max_num_seqs")
+# An encoder takes these too, but beside a model that generates they are meant for that one.
+SHARED_FLAGS = ("enforce_eager", "max_model_len", "max_num_batched_tokens", "max_num_seqs")
 
 
 def model_kind(settings: WorkerSettings) -> ModelKind:
@@ -54,6 +55,6 @@ def refuse_generation_flags(settings: WorkerSettings) -> None:
 
 def beside_generator(settings: WorkerSettings) -> WorkerSettings:
     """An encoder's part of the flags that it shares with a model that generates."""
-    defaults = {name: getattr(WorkerSettings, name) for name in GENERATION_FLAGS + SIZE_FLAGS}
+    defaults = {name: getattr(WorkerSettings, name) for name in GENERATION_FLAGS + SHARED_FLAGS}
     # An encoder is short of arithmetic, not of bandwidth, so int4 would cost it accuracy and gain no speed.
     return replace(settings, quantization=settings.quantization and "int8", **defaults)

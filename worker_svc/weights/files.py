@@ -92,10 +92,16 @@ Files = Folder | Repository
 
 def find_files(model: str, revision: str | None = None) -> Files:
     if (path := Path(model).expanduser()).is_dir():
+        refuse_revision(model, revision)
         return Folder(path)
     if model.startswith(("/", ".", "~")) or path.exists():
         raise StartupError(f"{model} is not a folder or a GGUF file")
     return Repository(model, revision)
+
+
+def refuse_revision(model: str, revision: str | None) -> None:
+    if revision:
+        raise StartupError(f"--revision is for a model on the hub, and {model} is on disk")
 
 
 def read_json(path: Path) -> dict[str, Any]:

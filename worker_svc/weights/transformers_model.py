@@ -32,6 +32,11 @@ def small_files(files: Files) -> list[str]:
     return [name for name in files if name.rpartition("/")[0] in folders and name.endswith(endings)]
 
 
+def identity_of(raw: dict[str, Any]) -> dict[str, Any]:
+    """A config without what changes when the same model is saved again."""
+    return {key: value for key, value in raw.items() if key not in ("_name_or_path", "transformers_version")}
+
+
 def text_config(raw: dict[str, Any]) -> dict[str, Any]:
     """Ministral 3 and Mistral Small 3.1 wrap their language model together with an image encoder, which goes unused."""
     if raw.get("model_type") != "mistral3" or not isinstance(raw.get("text_config"), dict):
