@@ -63,7 +63,7 @@ def test_prefix_hits_and_preemption_match_and_leave_shared_blocks_alone(tmp_path
 def test_warm_up_stays_inside_a_small_pool(tmp_path):
     folder = write_checkpoint(tmp_path, num_key_value_heads=1, num_hidden_layers=1)
     steps = cuda(folder, dtype="float16", max_num_batched_tokens=4, num_kv_blocks=2).warm_up()
-    assert [step.num_tokens for step in steps] == [1, 4, 4] and all(step.seconds > 0 for step in steps)
+    assert [step.num_tokens for step in steps] == [1, 4] and all(step.seconds > 0 for step in steps)
 
 
 def test_any_batch_fits_its_bucket_and_leaves_only_zeros_as_padding():

@@ -18,6 +18,7 @@ from tests.support.quantized_checkpoints import (
     write_compressed,
     write_gptq,
 )
+from worker_svc.decoder import Shape
 from worker_svc.devices.cuda.memory import weight_bytes
 from worker_svc.devices.torch_ops import TorchOps
 from worker_svc.weights.matrix import Quantized, as_floats
@@ -220,7 +221,7 @@ def test_the_portable_product_sums_rounded_activations_in_the_matrixs_order():
                 steps = [round(value * 127 / largest) for value in x[token, group].tolist()]
                 rounded[token, group] = torch.tensor(steps) * (largest / 127)
     assert rounded[1, order[:4]].tolist() == [254, 0, 4, -4]
-    ops = TorchOps(shape=None)
+    ops = TorchOps(Shape(1, 1, 1, 2, 1.0, 1e-5, torch.zeros(1, 1, 2)))
     expected = torch.cat([rounded @ weight.floats().T, x @ floats.T], dim=1) + bias
     torch.testing.assert_close(ops.linear(x, ops.matrix(iter([weight, floats]), bias)), expected, atol=1e-3, rtol=0)
 
