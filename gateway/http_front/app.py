@@ -81,8 +81,9 @@ def build_app(path: RequestPath, settings: GatewaySettings) -> FastAPI:
 
     @api.get("/v1/models")
     async def models() -> Json:
-        """Under each of their names."""
-        cards = [card(each, name) for each in path.link.models for name in (each.name, *each.vocabulary.model.aliases)]
+        """Under each of their names. Those that generate come first, since many clients take the first."""
+        served = sorted(path.link.models, key=lambda each: each.kind)
+        cards = [card(each, name) for each in served for name in (each.name, *each.vocabulary.model.aliases)]
         return {"object": "list", "data": cards}
 
     @api.get("/metrics", response_class=PlainTextResponse)

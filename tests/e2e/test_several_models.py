@@ -64,6 +64,7 @@ def fleet(tmp_path_factory):
 
 
 def test_requests_choose_by_name_alias_or_kind(fleet):
+    assert listed(fleet) == ["chat", "second", "embedder"]
     with fleet.client() as client:
         for name, served, weights in (("chat", "chat", 0), ("gpt", "chat", 0), ("second", "second", 1)):
             done = client.generate([1], max_tokens=3, model=name)
