@@ -1,5 +1,6 @@
 """Times a few steps at start-up, from which the scheduler begins to learn a worker's speed."""
 
+from collections.abc import Callable, Iterable
 from math import inf
 from time import perf_counter
 
@@ -26,11 +27,17 @@ def lone_row(token_ids: list[int], start: int = 0, prefill_len: int | None = Non
 
 
 def time_steps(device: Device, sizes: list[int]) -> list[TimedStep]:
-    """The best of three for each size, so that neither compilation nor a hiccup counts."""
-    longest = min(device.limits.max_model_len, device.max_microbatch_tokens)
-    best = dict.fromkeys((min(size, longest) for size in sizes), inf)
-    for size in [*best] * 3:  # In turns, so that a slow moment does not spoil all three of one size.
+    def seconds(size: int) -> float:
         batch, started = lone_row([0] * size), perf_counter()
         device.forward(batch).cpu()
-        best[size] = min(best[size], perf_counter() - started)
-    return [TimedStep(num_tokens=size, seconds=seconds) for size, seconds in best.items()]
+        return perf_counter() - started
+
+    return best_of_three(seconds, sizes, min(device.limits.max_model_len, device.max_microbatch_tokens))
+
+
+def best_of_three(seconds: Callable[[int], float], sizes: Iterable[int], longest: int) -> list[TimedStep]:
+    """For each size, cut to `longest`, so that neither compilation nor a hiccup counts."""
+    best = dict.fromkeys((min(size, longest) for size in sizes), inf)
+    for size in [*best] * 3:  # In turns, so that a slow moment does not spoil all three of one size.
+        best[size] = min(best[size], seconds(size))
+    return [TimedStep(num_tokens=size, seconds=time) for size, time in best.items()]

@@ -15,6 +15,7 @@ from steeple.v1.worker_pb2 import EncoderInput, ExecuteRequest, ExecuteResponse
 from worker_svc.checkpoint import Checkpoint, describe
 from worker_svc.devices import PlanError, choose_device
 from worker_svc.devices.cpu import use_tuned_kernels
+from worker_svc.devices.timing import best_of_three
 from worker_svc.encoders.checkpoint import EncoderCheckpoint, open_encoder_checkpoint
 from worker_svc.encoders.head import Head
 from worker_svc.encoders.inputs import Tokens
@@ -44,13 +45,10 @@ class EncoderDevice:
     head: Head
 
     def warm_up(self) -> list[TimedStep]:
-        """The best of three for each length, so that neither compilation nor a hiccup counts."""
-        limits, steps = self.limits, []
+        limits = self.limits
         if limits.device == "cuda":  # The widest step takes its memory before a worker beside this one fills the GPU.
             self._time(limits.max_model_len, limits.max_num_batched_tokens // limits.max_model_len)
-        for length in sorted({min(length, limits.max_model_len) for length in TIMED_LENGTHS}):
-            steps.append(TimedStep(num_tokens=length, seconds=min(self._time(length) for _ in range(3))))
-        return steps
+        return best_of_three(self._time, TIMED_LENGTHS, limits.max_model_len)
 
     def run(self, plan: ExecuteRequest) -> ExecuteResponse:
         started = perf_counter()
