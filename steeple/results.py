@@ -84,6 +84,11 @@ class Timings:
     num_restored_tokens: int = 0
     restore_seconds: float | None = None
     num_recomputed_tokens: int = 0
+    tenant: str | None = None
+    adapter: str | None = None
+    worker_time_seconds: float = 0.0
+    num_prefilled_tokens: int | None = None
+    choice: int = 0
 
 
 @dataclass(frozen=True)

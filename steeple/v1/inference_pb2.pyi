@@ -22,6 +22,14 @@ class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FINISH_REASON_ERROR: _ClassVar[FinishReason]
     FINISH_REASON_TOOL_CALLS: _ClassVar[FinishReason]
 
+class RequestPhase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    REQUEST_PHASE_UNSPECIFIED: _ClassVar[RequestPhase]
+    REQUEST_PHASE_QUEUED: _ClassVar[RequestPhase]
+    REQUEST_PHASE_PREPARING: _ClassVar[RequestPhase]
+    REQUEST_PHASE_PREFILL: _ClassVar[RequestPhase]
+    REQUEST_PHASE_DECODE: _ClassVar[RequestPhase]
+
 class ModelKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     MODEL_KIND_UNSPECIFIED: _ClassVar[ModelKind]
@@ -38,6 +46,11 @@ FINISH_REASON_LENGTH: FinishReason
 FINISH_REASON_ABORT: FinishReason
 FINISH_REASON_ERROR: FinishReason
 FINISH_REASON_TOOL_CALLS: FinishReason
+REQUEST_PHASE_UNSPECIFIED: RequestPhase
+REQUEST_PHASE_QUEUED: RequestPhase
+REQUEST_PHASE_PREPARING: RequestPhase
+REQUEST_PHASE_PREFILL: RequestPhase
+REQUEST_PHASE_DECODE: RequestPhase
 MODEL_KIND_UNSPECIFIED: ModelKind
 MODEL_KIND_GENERATE: ModelKind
 MODEL_KIND_EMBED: ModelKind
@@ -287,7 +300,7 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., reasoning_tokens: _Optional[int] = ...) -> None: ...
 
 class Timings(_message.Message):
-    __slots__ = ("schema_version", "timestamp", "request_id", "worker", "finish_reason", "num_prompt_tokens", "num_generation_tokens", "max_tokens_param", "num_cached_tokens", "e2e_latency_seconds", "gateway_time_seconds", "queued_time_seconds", "prefill_time_seconds", "decode_time_seconds", "inference_time_seconds", "mean_time_per_output_token_seconds", "prefill_interrupt_seconds", "stalled_time_seconds", "decode_only_itl_seconds", "num_prefill_chunks", "num_preemptions", "num_migrations", "trace_id", "key", "attempt", "num_draft_tokens", "num_accepted_tokens", "model", "revision", "num_images", "image_encode_seconds", "num_restored_tokens", "restore_seconds", "num_recomputed_tokens")
+    __slots__ = ("schema_version", "timestamp", "request_id", "worker", "finish_reason", "num_prompt_tokens", "num_generation_tokens", "max_tokens_param", "num_cached_tokens", "e2e_latency_seconds", "gateway_time_seconds", "queued_time_seconds", "prefill_time_seconds", "decode_time_seconds", "inference_time_seconds", "mean_time_per_output_token_seconds", "prefill_interrupt_seconds", "stalled_time_seconds", "decode_only_itl_seconds", "num_prefill_chunks", "num_preemptions", "num_migrations", "trace_id", "key", "attempt", "num_draft_tokens", "num_accepted_tokens", "model", "revision", "num_images", "image_encode_seconds", "num_restored_tokens", "restore_seconds", "num_recomputed_tokens", "tenant", "adapter", "worker_time_seconds", "num_prefilled_tokens", "choice")
     SCHEMA_VERSION_FIELD_NUMBER: _ClassVar[int]
     TIMESTAMP_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
@@ -322,6 +335,11 @@ class Timings(_message.Message):
     NUM_RESTORED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     RESTORE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     NUM_RECOMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    WORKER_TIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    NUM_PREFILLED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CHOICE_FIELD_NUMBER: _ClassVar[int]
     schema_version: int
     timestamp: str
     request_id: str
@@ -356,7 +374,12 @@ class Timings(_message.Message):
     num_restored_tokens: int
     restore_seconds: float
     num_recomputed_tokens: int
-    def __init__(self, schema_version: _Optional[int] = ..., timestamp: _Optional[str] = ..., request_id: _Optional[str] = ..., worker: _Optional[str] = ..., finish_reason: _Optional[str] = ..., num_prompt_tokens: _Optional[int] = ..., num_generation_tokens: _Optional[int] = ..., max_tokens_param: _Optional[int] = ..., num_cached_tokens: _Optional[int] = ..., e2e_latency_seconds: _Optional[float] = ..., gateway_time_seconds: _Optional[float] = ..., queued_time_seconds: _Optional[float] = ..., prefill_time_seconds: _Optional[float] = ..., decode_time_seconds: _Optional[float] = ..., inference_time_seconds: _Optional[float] = ..., mean_time_per_output_token_seconds: _Optional[float] = ..., prefill_interrupt_seconds: _Optional[float] = ..., stalled_time_seconds: _Optional[float] = ..., decode_only_itl_seconds: _Optional[float] = ..., num_prefill_chunks: _Optional[int] = ..., num_preemptions: _Optional[int] = ..., num_migrations: _Optional[int] = ..., trace_id: _Optional[str] = ..., key: _Optional[str] = ..., attempt: _Optional[int] = ..., num_draft_tokens: _Optional[int] = ..., num_accepted_tokens: _Optional[int] = ..., model: _Optional[str] = ..., revision: _Optional[str] = ..., num_images: _Optional[int] = ..., image_encode_seconds: _Optional[float] = ..., num_restored_tokens: _Optional[int] = ..., restore_seconds: _Optional[float] = ..., num_recomputed_tokens: _Optional[int] = ...) -> None: ...
+    tenant: str
+    adapter: str
+    worker_time_seconds: float
+    num_prefilled_tokens: int
+    choice: int
+    def __init__(self, schema_version: _Optional[int] = ..., timestamp: _Optional[str] = ..., request_id: _Optional[str] = ..., worker: _Optional[str] = ..., finish_reason: _Optional[str] = ..., num_prompt_tokens: _Optional[int] = ..., num_generation_tokens: _Optional[int] = ..., max_tokens_param: _Optional[int] = ..., num_cached_tokens: _Optional[int] = ..., e2e_latency_seconds: _Optional[float] = ..., gateway_time_seconds: _Optional[float] = ..., queued_time_seconds: _Optional[float] = ..., prefill_time_seconds: _Optional[float] = ..., decode_time_seconds: _Optional[float] = ..., inference_time_seconds: _Optional[float] = ..., mean_time_per_output_token_seconds: _Optional[float] = ..., prefill_interrupt_seconds: _Optional[float] = ..., stalled_time_seconds: _Optional[float] = ..., decode_only_itl_seconds: _Optional[float] = ..., num_prefill_chunks: _Optional[int] = ..., num_preemptions: _Optional[int] = ..., num_migrations: _Optional[int] = ..., trace_id: _Optional[str] = ..., key: _Optional[str] = ..., attempt: _Optional[int] = ..., num_draft_tokens: _Optional[int] = ..., num_accepted_tokens: _Optional[int] = ..., model: _Optional[str] = ..., revision: _Optional[str] = ..., num_images: _Optional[int] = ..., image_encode_seconds: _Optional[float] = ..., num_restored_tokens: _Optional[int] = ..., restore_seconds: _Optional[float] = ..., num_recomputed_tokens: _Optional[int] = ..., tenant: _Optional[str] = ..., adapter: _Optional[str] = ..., worker_time_seconds: _Optional[float] = ..., num_prefilled_tokens: _Optional[int] = ..., choice: _Optional[int] = ...) -> None: ...
 
 class EmbedRequest(_message.Message):
     __slots__ = ("inputs", "model", "dimensions", "truncate_prompt_tokens", "prompt_name", "request_id", "priority")
@@ -524,8 +547,72 @@ class GetStatusResponse(_message.Message):
     models: _containers.RepeatedCompositeFieldContainer[ModelStatus]
     def __init__(self, ready: bool = ..., model: _Optional[str] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., num_waiting: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., has_scheduler: bool = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ...) -> None: ...
 
+class GetActivityRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetActivityResponse(_message.Message):
+    __slots__ = ("tenants", "requests")
+    TENANTS_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    tenants: _containers.RepeatedCompositeFieldContainer[TenantStatus]
+    requests: _containers.RepeatedCompositeFieldContainer[RequestStatus]
+    def __init__(self, tenants: _Optional[_Iterable[_Union[TenantStatus, _Mapping]]] = ..., requests: _Optional[_Iterable[_Union[RequestStatus, _Mapping]]] = ...) -> None: ...
+
+class TenantStatus(_message.Message):
+    __slots__ = ("name", "weight", "num_running", "num_waiting", "tokens_per_second")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    NUM_RUNNING_FIELD_NUMBER: _ClassVar[int]
+    NUM_WAITING_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    weight: float
+    num_running: int
+    num_waiting: int
+    tokens_per_second: float
+    def __init__(self, name: _Optional[str] = ..., weight: _Optional[float] = ..., num_running: _Optional[int] = ..., num_waiting: _Optional[int] = ..., tokens_per_second: _Optional[float] = ...) -> None: ...
+
+class RequestStatus(_message.Message):
+    __slots__ = ("request_id", "tenant", "model", "phase", "worker", "num_prompt_tokens", "num_prefilled_tokens", "num_generation_tokens", "age_seconds", "tokens_per_second")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    NUM_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NUM_PREFILLED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NUM_GENERATION_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    tenant: str
+    model: str
+    phase: RequestPhase
+    worker: str
+    num_prompt_tokens: int
+    num_prefilled_tokens: int
+    num_generation_tokens: int
+    age_seconds: float
+    tokens_per_second: float
+    def __init__(self, request_id: _Optional[str] = ..., tenant: _Optional[str] = ..., model: _Optional[str] = ..., phase: _Optional[_Union[RequestPhase, str]] = ..., worker: _Optional[str] = ..., num_prompt_tokens: _Optional[int] = ..., num_prefilled_tokens: _Optional[int] = ..., num_generation_tokens: _Optional[int] = ..., age_seconds: _Optional[float] = ..., tokens_per_second: _Optional[float] = ...) -> None: ...
+
+class CancelRequest(_message.Message):
+    __slots__ = ("request_id", "tenant")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    tenant: str
+    def __init__(self, request_id: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
+
+class CancelResponse(_message.Message):
+    __slots__ = ("num_cancelled",)
+    NUM_CANCELLED_FIELD_NUMBER: _ClassVar[int]
+    num_cancelled: int
+    def __init__(self, num_cancelled: _Optional[int] = ...) -> None: ...
+
 class ModelStatus(_message.Message):
-    __slots__ = ("name", "kind", "revision", "ready", "max_model_len", "vocab_size", "num_waiting", "aliases", "max_images")
+    __slots__ = ("name", "kind", "revision", "ready", "max_model_len", "vocab_size", "num_waiting", "aliases", "max_images", "is_adapter", "parent")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
@@ -535,6 +622,8 @@ class ModelStatus(_message.Message):
     NUM_WAITING_FIELD_NUMBER: _ClassVar[int]
     ALIASES_FIELD_NUMBER: _ClassVar[int]
     MAX_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    IS_ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
     name: str
     kind: ModelKind
     revision: str
@@ -544,7 +633,9 @@ class ModelStatus(_message.Message):
     num_waiting: int
     aliases: _containers.RepeatedScalarFieldContainer[str]
     max_images: int
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[ModelKind, str]] = ..., revision: _Optional[str] = ..., ready: bool = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., num_waiting: _Optional[int] = ..., aliases: _Optional[_Iterable[str]] = ..., max_images: _Optional[int] = ...) -> None: ...
+    is_adapter: bool
+    parent: str
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[ModelKind, str]] = ..., revision: _Optional[str] = ..., ready: bool = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., num_waiting: _Optional[int] = ..., aliases: _Optional[_Iterable[str]] = ..., max_images: _Optional[int] = ..., is_adapter: bool = ..., parent: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
     __slots__ = ("id", "device", "draining", "num_running", "num_paused", "used_blocks", "total_blocks", "num_steps", "prompt_tokens", "cached_tokens", "generated_tokens", "num_preemptions", "num_migrations", "draft_tokens", "accepted_tokens", "model", "revision", "used_window_blocks", "total_window_blocks", "used_snapshots", "total_snapshots", "role", "restored_tokens", "num_handoffs", "store_writes", "dropped_store_writes", "store_errors")

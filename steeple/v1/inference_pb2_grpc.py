@@ -50,6 +50,16 @@ class InferenceServiceStub(object):
                 request_serializer=steeple_dot_v1_dot_inference__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=steeple_dot_v1_dot_inference__pb2.GetStatusResponse.FromString,
                 )
+        self.GetActivity = channel.unary_unary(
+                '/steeple.v1.InferenceService/GetActivity',
+                request_serializer=steeple_dot_v1_dot_inference__pb2.GetActivityRequest.SerializeToString,
+                response_deserializer=steeple_dot_v1_dot_inference__pb2.GetActivityResponse.FromString,
+                )
+        self.Cancel = channel.unary_unary(
+                '/steeple.v1.InferenceService/Cancel',
+                request_serializer=steeple_dot_v1_dot_inference__pb2.CancelRequest.SerializeToString,
+                response_deserializer=steeple_dot_v1_dot_inference__pb2.CancelResponse.FromString,
+                )
 
 
 class InferenceServiceServicer(object):
@@ -105,6 +115,20 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetActivity(self, request, context):
+        """Lists the caller's unfinished requests, or for an admin those of every tenant.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Cancel(self, request, context):
+        """Ends a request, for its tenant or an admin. Its own caller gets CANCELLED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -142,6 +166,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=steeple_dot_v1_dot_inference__pb2.GetStatusRequest.FromString,
                     response_serializer=steeple_dot_v1_dot_inference__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'GetActivity': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetActivity,
+                    request_deserializer=steeple_dot_v1_dot_inference__pb2.GetActivityRequest.FromString,
+                    response_serializer=steeple_dot_v1_dot_inference__pb2.GetActivityResponse.SerializeToString,
+            ),
+            'Cancel': grpc.unary_unary_rpc_method_handler(
+                    servicer.Cancel,
+                    request_deserializer=steeple_dot_v1_dot_inference__pb2.CancelRequest.FromString,
+                    response_serializer=steeple_dot_v1_dot_inference__pb2.CancelResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -270,5 +304,39 @@ class InferenceService(object):
         return grpc.experimental.unary_unary(request, target, '/steeple.v1.InferenceService/GetStatus',
             steeple_dot_v1_dot_inference__pb2.GetStatusRequest.SerializeToString,
             steeple_dot_v1_dot_inference__pb2.GetStatusResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetActivity(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/steeple.v1.InferenceService/GetActivity',
+            steeple_dot_v1_dot_inference__pb2.GetActivityRequest.SerializeToString,
+            steeple_dot_v1_dot_inference__pb2.GetActivityResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Cancel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/steeple.v1.InferenceService/Cancel',
+            steeple_dot_v1_dot_inference__pb2.CancelRequest.SerializeToString,
+            steeple_dot_v1_dot_inference__pb2.CancelResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -26,7 +26,7 @@ class Greeting(_message.Message):
     def __init__(self, claims: _Optional[_Union[_worker_pb2.Claims, _Mapping]] = ..., model_timeout_seconds: _Optional[float] = ...) -> None: ...
 
 class Call(_message.Message):
-    __slots__ = ("request_id", "sampling", "priority", "cache_salt", "awaits_ending", "traceparent", "open_ended", "prompts", "revision", "model", "kind", "job", "waited_seconds", "images")
+    __slots__ = ("request_id", "sampling", "priority", "cache_salt", "awaits_ending", "traceparent", "open_ended", "prompts", "revision", "model", "kind", "job", "waited_seconds", "images", "tenant", "adapter", "key", "prompt_only")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
@@ -41,6 +41,10 @@ class Call(_message.Message):
     JOB_FIELD_NUMBER: _ClassVar[int]
     WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_ONLY_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     sampling: _worker_pb2.Sampling
     priority: int
@@ -55,7 +59,25 @@ class Call(_message.Message):
     job: EncoderJob
     waited_seconds: float
     images: _containers.RepeatedCompositeFieldContainer[_worker_pb2.ImageFile]
-    def __init__(self, request_id: _Optional[str] = ..., sampling: _Optional[_Union[_worker_pb2.Sampling, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., awaits_ending: bool = ..., traceparent: _Optional[str] = ..., open_ended: bool = ..., prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., revision: _Optional[str] = ..., model: _Optional[str] = ..., kind: _Optional[_Union[_inference_pb2.ModelKind, str]] = ..., job: _Optional[_Union[EncoderJob, _Mapping]] = ..., waited_seconds: _Optional[float] = ..., images: _Optional[_Iterable[_Union[_worker_pb2.ImageFile, _Mapping]]] = ...) -> None: ...
+    tenant: Tenant
+    adapter: _worker_pb2.Adapter
+    key: int
+    prompt_only: bool
+    def __init__(self, request_id: _Optional[str] = ..., sampling: _Optional[_Union[_worker_pb2.Sampling, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., awaits_ending: bool = ..., traceparent: _Optional[str] = ..., open_ended: bool = ..., prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., revision: _Optional[str] = ..., model: _Optional[str] = ..., kind: _Optional[_Union[_inference_pb2.ModelKind, str]] = ..., job: _Optional[_Union[EncoderJob, _Mapping]] = ..., waited_seconds: _Optional[float] = ..., images: _Optional[_Iterable[_Union[_worker_pb2.ImageFile, _Mapping]]] = ..., tenant: _Optional[_Union[Tenant, _Mapping]] = ..., adapter: _Optional[_Union[_worker_pb2.Adapter, _Mapping]] = ..., key: _Optional[int] = ..., prompt_only: bool = ...) -> None: ...
+
+class Tenant(_message.Message):
+    __slots__ = ("name", "weight", "max_concurrent", "tokens_per_minute", "cache_group")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    MAX_CONCURRENT_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_PER_MINUTE_FIELD_NUMBER: _ClassVar[int]
+    CACHE_GROUP_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    weight: float
+    max_concurrent: int
+    tokens_per_minute: int
+    cache_group: str
+    def __init__(self, name: _Optional[str] = ..., weight: _Optional[float] = ..., max_concurrent: _Optional[int] = ..., tokens_per_minute: _Optional[int] = ..., cache_group: _Optional[str] = ...) -> None: ...
 
 class EncoderJob(_message.Message):
     __slots__ = ("submission", "inputs", "num_tokens")
@@ -80,7 +102,7 @@ class Prompt(_message.Message):
     def __init__(self, tokens: _Optional[_Union[_inference_pb2.TokenIds, _Mapping]] = ..., max_tokens: _Optional[int] = ..., choices: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., images: _Optional[_Iterable[_Union[_worker_pb2.ImageSpan, _Mapping]]] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("key", "id_suffix", "seed", "wants_prompt_logprobs", "output_ids", "elapsed_seconds", "timeout_seconds", "resumption")
+    __slots__ = ("key", "id_suffix", "seed", "wants_prompt_logprobs", "output_ids", "elapsed_seconds", "timeout_seconds", "resumption", "choice")
     KEY_FIELD_NUMBER: _ClassVar[int]
     ID_SUFFIX_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
@@ -89,6 +111,7 @@ class Submission(_message.Message):
     ELAPSED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     RESUMPTION_FIELD_NUMBER: _ClassVar[int]
+    CHOICE_FIELD_NUMBER: _ClassVar[int]
     key: int
     id_suffix: str
     seed: int
@@ -97,7 +120,8 @@ class Submission(_message.Message):
     elapsed_seconds: float
     timeout_seconds: float
     resumption: Resumption
-    def __init__(self, key: _Optional[int] = ..., id_suffix: _Optional[str] = ..., seed: _Optional[int] = ..., wants_prompt_logprobs: bool = ..., output_ids: _Optional[_Iterable[int]] = ..., elapsed_seconds: _Optional[float] = ..., timeout_seconds: _Optional[float] = ..., resumption: _Optional[_Union[Resumption, _Mapping]] = ...) -> None: ...
+    choice: int
+    def __init__(self, key: _Optional[int] = ..., id_suffix: _Optional[str] = ..., seed: _Optional[int] = ..., wants_prompt_logprobs: bool = ..., output_ids: _Optional[_Iterable[int]] = ..., elapsed_seconds: _Optional[float] = ..., timeout_seconds: _Optional[float] = ..., resumption: _Optional[_Union[Resumption, _Mapping]] = ..., choice: _Optional[int] = ...) -> None: ...
 
 class Resumption(_message.Message):
     __slots__ = ("submitted_seconds", "first_token_seconds", "last_token_seconds", "count")
@@ -134,7 +158,7 @@ class SessionResponse(_message.Message):
     def __init__(self, updates: _Optional[_Iterable[_Union[Update, _Mapping]]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ...) -> None: ...
 
 class Update(_message.Message):
-    __slots__ = ("key", "token_id", "detail", "finish_reason", "timings", "error_code", "error", "outputs", "invalid_image")
+    __slots__ = ("key", "token_id", "detail", "finish_reason", "timings", "error_code", "error", "outputs", "invalid_image", "retry_after_seconds", "rate_limits")
     class OutputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -142,6 +166,13 @@ class Update(_message.Message):
         key: int
         value: bytes
         def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
+    class RateLimitsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     KEY_FIELD_NUMBER: _ClassVar[int]
     TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
@@ -151,6 +182,8 @@ class Update(_message.Message):
     ERROR_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     INVALID_IMAGE_FIELD_NUMBER: _ClassVar[int]
+    RETRY_AFTER_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RATE_LIMITS_FIELD_NUMBER: _ClassVar[int]
     key: int
     token_id: int
     detail: _worker_pb2.TokenDetail
@@ -160,7 +193,9 @@ class Update(_message.Message):
     error: str
     outputs: _containers.ScalarMap[int, bytes]
     invalid_image: bytes
-    def __init__(self, key: _Optional[int] = ..., token_id: _Optional[int] = ..., detail: _Optional[_Union[_worker_pb2.TokenDetail, _Mapping]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., timings: _Optional[_Union[_inference_pb2.Timings, _Mapping]] = ..., error_code: _Optional[int] = ..., error: _Optional[str] = ..., outputs: _Optional[_Mapping[int, bytes]] = ..., invalid_image: _Optional[bytes] = ...) -> None: ...
+    retry_after_seconds: float
+    rate_limits: _containers.ScalarMap[str, str]
+    def __init__(self, key: _Optional[int] = ..., token_id: _Optional[int] = ..., detail: _Optional[_Union[_worker_pb2.TokenDetail, _Mapping]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., timings: _Optional[_Union[_inference_pb2.Timings, _Mapping]] = ..., error_code: _Optional[int] = ..., error: _Optional[str] = ..., outputs: _Optional[_Mapping[int, bytes]] = ..., invalid_image: _Optional[bytes] = ..., retry_after_seconds: _Optional[float] = ..., rate_limits: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Capacity(_message.Message):
     __slots__ = ("ready", "max_model_len", "draining", "revisions", "routes", "claims")
@@ -179,16 +214,28 @@ class Capacity(_message.Message):
     def __init__(self, ready: bool = ..., max_model_len: _Optional[int] = ..., draining: bool = ..., revisions: _Optional[_Iterable[_Union[RevisionCapacity, _Mapping]]] = ..., routes: _Optional[_Iterable[_Union[_worker_pb2.Claim, _Mapping]]] = ..., claims: _Optional[_Union[_worker_pb2.Claims, _Mapping]] = ...) -> None: ...
 
 class RevisionCapacity(_message.Message):
-    __slots__ = ("revision", "ready", "max_model_len", "has_workers")
+    __slots__ = ("revision", "ready", "max_model_len", "has_workers", "adapters")
     REVISION_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     HAS_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     revision: str
     ready: bool
     max_model_len: int
     has_workers: bool
-    def __init__(self, revision: _Optional[str] = ..., ready: bool = ..., max_model_len: _Optional[int] = ..., has_workers: bool = ...) -> None: ...
+    adapters: _containers.RepeatedCompositeFieldContainer[AdapterCapacity]
+    def __init__(self, revision: _Optional[str] = ..., ready: bool = ..., max_model_len: _Optional[int] = ..., has_workers: bool = ..., adapters: _Optional[_Iterable[_Union[AdapterCapacity, _Mapping]]] = ...) -> None: ...
+
+class AdapterCapacity(_message.Message):
+    __slots__ = ("adapter", "ready", "error")
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    adapter: _worker_pb2.Adapter
+    ready: bool
+    error: str
+    def __init__(self, adapter: _Optional[_Union[_worker_pb2.Adapter, _Mapping]] = ..., ready: bool = ..., error: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
     __slots__ = ("name", "fingerprint", "vocab_size", "eos_token_ids", "tokenizer_json", "chat_templates", "special_tokens", "kind", "aliases", "encoder", "call_format", "reasoning_format", "revision", "sampling_defaults", "suppressed_token_ids", "vision", "why_no_images")
@@ -409,3 +456,51 @@ class GetFleetResponse(_message.Message):
     STATUS_FIELD_NUMBER: _ClassVar[int]
     status: _inference_pb2.GetStatusResponse
     def __init__(self, status: _Optional[_Union[_inference_pb2.GetStatusResponse, _Mapping]] = ...) -> None: ...
+
+class ListRequestsRequest(_message.Message):
+    __slots__ = ("tenant",)
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    def __init__(self, tenant: _Optional[str] = ...) -> None: ...
+
+class ListRequestsResponse(_message.Message):
+    __slots__ = ("activity",)
+    ACTIVITY_FIELD_NUMBER: _ClassVar[int]
+    activity: _inference_pb2.GetActivityResponse
+    def __init__(self, activity: _Optional[_Union[_inference_pb2.GetActivityResponse, _Mapping]] = ...) -> None: ...
+
+class EndCallRequest(_message.Message):
+    __slots__ = ("call",)
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    call: _inference_pb2.CancelRequest
+    def __init__(self, call: _Optional[_Union[_inference_pb2.CancelRequest, _Mapping]] = ...) -> None: ...
+
+class EndCallResponse(_message.Message):
+    __slots__ = ("num_ended",)
+    NUM_ENDED_FIELD_NUMBER: _ClassVar[int]
+    num_ended: int
+    def __init__(self, num_ended: _Optional[int] = ...) -> None: ...
+
+class LoadAdapterRequest(_message.Message):
+    __slots__ = ("adapter",)
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    adapter: _worker_pb2.Adapter
+    def __init__(self, adapter: _Optional[_Union[_worker_pb2.Adapter, _Mapping]] = ...) -> None: ...
+
+class LoadAdapterResponse(_message.Message):
+    __slots__ = ("adapter",)
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    adapter: _worker_pb2.Adapter
+    def __init__(self, adapter: _Optional[_Union[_worker_pb2.Adapter, _Mapping]] = ...) -> None: ...
+
+class UnloadAdapterRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class UnloadAdapterResponse(_message.Message):
+    __slots__ = ("adapter",)
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    adapter: _worker_pb2.Adapter
+    def __init__(self, adapter: _Optional[_Union[_worker_pb2.Adapter, _Mapping]] = ...) -> None: ...

@@ -30,6 +30,26 @@ class SchedulerServiceStub(object):
                 request_serializer=steeple_dot_v1_dot_scheduler__pb2.GetFleetRequest.SerializeToString,
                 response_deserializer=steeple_dot_v1_dot_scheduler__pb2.GetFleetResponse.FromString,
                 )
+        self.ListRequests = channel.unary_unary(
+                '/steeple.v1.SchedulerService/ListRequests',
+                request_serializer=steeple_dot_v1_dot_scheduler__pb2.ListRequestsRequest.SerializeToString,
+                response_deserializer=steeple_dot_v1_dot_scheduler__pb2.ListRequestsResponse.FromString,
+                )
+        self.EndCall = channel.unary_unary(
+                '/steeple.v1.SchedulerService/EndCall',
+                request_serializer=steeple_dot_v1_dot_scheduler__pb2.EndCallRequest.SerializeToString,
+                response_deserializer=steeple_dot_v1_dot_scheduler__pb2.EndCallResponse.FromString,
+                )
+        self.LoadAdapter = channel.unary_unary(
+                '/steeple.v1.SchedulerService/LoadAdapter',
+                request_serializer=steeple_dot_v1_dot_scheduler__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=steeple_dot_v1_dot_scheduler__pb2.LoadAdapterResponse.FromString,
+                )
+        self.UnloadAdapter = channel.unary_unary(
+                '/steeple.v1.SchedulerService/UnloadAdapter',
+                request_serializer=steeple_dot_v1_dot_scheduler__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=steeple_dot_v1_dot_scheduler__pb2.UnloadAdapterResponse.FromString,
+                )
 
 
 class SchedulerServiceServicer(object):
@@ -58,6 +78,34 @@ class SchedulerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListRequests(self, request, context):
+        """What InferenceService.GetActivity returns.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EndCall(self, request, context):
+        """Does the work of InferenceService.Cancel.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadAdapter(self, request, context):
+        """Returns once every worker of the revision holds the adapter, and the name leads to it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """Takes the name away. Requests that have the adapter already finish with it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SchedulerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -75,6 +123,26 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
                     servicer.GetFleet,
                     request_deserializer=steeple_dot_v1_dot_scheduler__pb2.GetFleetRequest.FromString,
                     response_serializer=steeple_dot_v1_dot_scheduler__pb2.GetFleetResponse.SerializeToString,
+            ),
+            'ListRequests': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRequests,
+                    request_deserializer=steeple_dot_v1_dot_scheduler__pb2.ListRequestsRequest.FromString,
+                    response_serializer=steeple_dot_v1_dot_scheduler__pb2.ListRequestsResponse.SerializeToString,
+            ),
+            'EndCall': grpc.unary_unary_rpc_method_handler(
+                    servicer.EndCall,
+                    request_deserializer=steeple_dot_v1_dot_scheduler__pb2.EndCallRequest.FromString,
+                    response_serializer=steeple_dot_v1_dot_scheduler__pb2.EndCallResponse.SerializeToString,
+            ),
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=steeple_dot_v1_dot_scheduler__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=steeple_dot_v1_dot_scheduler__pb2.LoadAdapterResponse.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=steeple_dot_v1_dot_scheduler__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=steeple_dot_v1_dot_scheduler__pb2.UnloadAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -135,5 +203,73 @@ class SchedulerService(object):
         return grpc.experimental.unary_unary(request, target, '/steeple.v1.SchedulerService/GetFleet',
             steeple_dot_v1_dot_scheduler__pb2.GetFleetRequest.SerializeToString,
             steeple_dot_v1_dot_scheduler__pb2.GetFleetResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListRequests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/steeple.v1.SchedulerService/ListRequests',
+            steeple_dot_v1_dot_scheduler__pb2.ListRequestsRequest.SerializeToString,
+            steeple_dot_v1_dot_scheduler__pb2.ListRequestsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def EndCall(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/steeple.v1.SchedulerService/EndCall',
+            steeple_dot_v1_dot_scheduler__pb2.EndCallRequest.SerializeToString,
+            steeple_dot_v1_dot_scheduler__pb2.EndCallResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/steeple.v1.SchedulerService/LoadAdapter',
+            steeple_dot_v1_dot_scheduler__pb2.LoadAdapterRequest.SerializeToString,
+            steeple_dot_v1_dot_scheduler__pb2.LoadAdapterResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/steeple.v1.SchedulerService/UnloadAdapter',
+            steeple_dot_v1_dot_scheduler__pb2.UnloadAdapterRequest.SerializeToString,
+            steeple_dot_v1_dot_scheduler__pb2.UnloadAdapterResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -19,7 +19,7 @@ POOL_WINDOW: Pool
 POOL_SNAPSHOT: Pool
 
 class ExecuteRequest(_message.Message):
-    __slots__ = ("step", "releases", "admissions", "slots", "starts", "counts", "samples", "num_decodes", "new_block_slots", "new_blocks", "preparations", "burst_seconds", "hurry", "inputs", "claims", "new_window_blocks", "new_snapshots", "image_releases", "images", "encode_seconds", "published", "loads", "handoffs")
+    __slots__ = ("step", "releases", "admissions", "slots", "starts", "counts", "samples", "num_decodes", "new_block_slots", "new_blocks", "preparations", "burst_seconds", "hurry", "inputs", "claims", "new_window_blocks", "new_snapshots", "image_releases", "images", "encode_seconds", "published", "loads", "handoffs", "adapter_loads", "adapter_releases")
     STEP_FIELD_NUMBER: _ClassVar[int]
     RELEASES_FIELD_NUMBER: _ClassVar[int]
     ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +43,8 @@ class ExecuteRequest(_message.Message):
     PUBLISHED_FIELD_NUMBER: _ClassVar[int]
     LOADS_FIELD_NUMBER: _ClassVar[int]
     HANDOFFS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_LOADS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_RELEASES_FIELD_NUMBER: _ClassVar[int]
     step: int
     releases: _containers.RepeatedScalarFieldContainer[int]
     admissions: _containers.RepeatedCompositeFieldContainer[Admission]
@@ -66,7 +68,43 @@ class ExecuteRequest(_message.Message):
     published: _containers.RepeatedCompositeFieldContainer[CachedBlocks]
     loads: _containers.RepeatedCompositeFieldContainer[Load]
     handoffs: _containers.RepeatedCompositeFieldContainer[Handoff]
-    def __init__(self, step: _Optional[int] = ..., releases: _Optional[_Iterable[int]] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[bool]] = ..., num_decodes: _Optional[int] = ..., new_block_slots: _Optional[_Iterable[int]] = ..., new_blocks: _Optional[_Iterable[int]] = ..., preparations: _Optional[_Iterable[_Union[Preparation, _Mapping]]] = ..., burst_seconds: _Optional[float] = ..., hurry: bool = ..., inputs: _Optional[_Iterable[_Union[EncoderInput, _Mapping]]] = ..., claims: _Optional[_Union[Claims, _Mapping]] = ..., new_window_blocks: _Optional[_Iterable[int]] = ..., new_snapshots: _Optional[_Iterable[int]] = ..., image_releases: _Optional[_Iterable[bytes]] = ..., images: _Optional[_Iterable[_Union[ImageFile, _Mapping]]] = ..., encode_seconds: _Optional[float] = ..., published: _Optional[_Iterable[_Union[CachedBlocks, _Mapping]]] = ..., loads: _Optional[_Iterable[_Union[Load, _Mapping]]] = ..., handoffs: _Optional[_Iterable[_Union[Handoff, _Mapping]]] = ...) -> None: ...
+    adapter_loads: _containers.RepeatedCompositeFieldContainer[AdapterLoad]
+    adapter_releases: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, step: _Optional[int] = ..., releases: _Optional[_Iterable[int]] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[bool]] = ..., num_decodes: _Optional[int] = ..., new_block_slots: _Optional[_Iterable[int]] = ..., new_blocks: _Optional[_Iterable[int]] = ..., preparations: _Optional[_Iterable[_Union[Preparation, _Mapping]]] = ..., burst_seconds: _Optional[float] = ..., hurry: bool = ..., inputs: _Optional[_Iterable[_Union[EncoderInput, _Mapping]]] = ..., claims: _Optional[_Union[Claims, _Mapping]] = ..., new_window_blocks: _Optional[_Iterable[int]] = ..., new_snapshots: _Optional[_Iterable[int]] = ..., image_releases: _Optional[_Iterable[bytes]] = ..., images: _Optional[_Iterable[_Union[ImageFile, _Mapping]]] = ..., encode_seconds: _Optional[float] = ..., published: _Optional[_Iterable[_Union[CachedBlocks, _Mapping]]] = ..., loads: _Optional[_Iterable[_Union[Load, _Mapping]]] = ..., handoffs: _Optional[_Iterable[_Union[Handoff, _Mapping]]] = ..., adapter_loads: _Optional[_Iterable[_Union[AdapterLoad, _Mapping]]] = ..., adapter_releases: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Adapter(_message.Message):
+    __slots__ = ("name", "fingerprint", "changed_at", "revision", "path")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_AT_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    fingerprint: str
+    changed_at: int
+    revision: str
+    path: str
+    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., changed_at: _Optional[int] = ..., revision: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
+
+class AdapterLoad(_message.Message):
+    __slots__ = ("id", "path", "fingerprint")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    path: str
+    fingerprint: str
+    def __init__(self, id: _Optional[int] = ..., path: _Optional[str] = ..., fingerprint: _Optional[str] = ...) -> None: ...
+
+class AdapterNews(_message.Message):
+    __slots__ = ("id", "fingerprint", "error")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    fingerprint: str
+    error: str
+    def __init__(self, id: _Optional[int] = ..., fingerprint: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
 
 class CachedBlocks(_message.Message):
     __slots__ = ("pool", "blocks", "hashes")
@@ -79,12 +117,14 @@ class CachedBlocks(_message.Message):
     def __init__(self, pool: _Optional[_Union[Pool, str]] = ..., blocks: _Optional[_Iterable[int]] = ..., hashes: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class CacheListing(_message.Message):
-    __slots__ = ("pools", "images")
+    __slots__ = ("pools", "images", "adapters")
     POOLS_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     pools: _containers.RepeatedCompositeFieldContainer[CachedBlocks]
     images: _containers.RepeatedCompositeFieldContainer[ImageFile]
-    def __init__(self, pools: _Optional[_Iterable[_Union[CachedBlocks, _Mapping]]] = ..., images: _Optional[_Iterable[_Union[ImageFile, _Mapping]]] = ...) -> None: ...
+    adapters: _containers.RepeatedCompositeFieldContainer[Adapter]
+    def __init__(self, pools: _Optional[_Iterable[_Union[CachedBlocks, _Mapping]]] = ..., images: _Optional[_Iterable[_Union[ImageFile, _Mapping]]] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("slot", "hashes", "blocks", "window_blocks", "snapshot", "compute_seconds")
@@ -171,10 +211,12 @@ class EncodedImage(_message.Message):
     def __init__(self, hash: _Optional[bytes] = ..., error: _Optional[str] = ..., invalid: bool = ...) -> None: ...
 
 class Claims(_message.Message):
-    __slots__ = ("claims",)
+    __slots__ = ("claims", "adapters")
     CLAIMS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     claims: _containers.RepeatedCompositeFieldContainer[Claim]
-    def __init__(self, claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ...) -> None: ...
+    adapters: _containers.RepeatedCompositeFieldContainer[Adapter]
+    def __init__(self, claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ...) -> None: ...
 
 class Claim(_message.Message):
     __slots__ = ("revision", "name", "aliases", "granted_at", "replaces", "is_held", "is_revoked", "version")
@@ -219,7 +261,7 @@ class Preparation(_message.Message):
     def __init__(self, slot: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., same_as_slot: _Optional[int] = ..., output_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Admission(_message.Message):
-    __slots__ = ("slot", "request_id", "token_ids", "prompt_len", "shared_blocks", "sampling", "same_as_slot", "trace_id", "seed", "skips_prompt_logprobs", "max_len", "shared_window_blocks", "snapshot", "images", "num_partial_tokens")
+    __slots__ = ("slot", "request_id", "token_ids", "prompt_len", "shared_blocks", "sampling", "same_as_slot", "trace_id", "seed", "skips_prompt_logprobs", "max_len", "shared_window_blocks", "snapshot", "images", "num_partial_tokens", "adapter")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -235,6 +277,7 @@ class Admission(_message.Message):
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     NUM_PARTIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     slot: int
     request_id: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -250,7 +293,8 @@ class Admission(_message.Message):
     snapshot: int
     images: _containers.RepeatedCompositeFieldContainer[ImageSpan]
     num_partial_tokens: int
-    def __init__(self, slot: _Optional[int] = ..., request_id: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., shared_blocks: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., same_as_slot: _Optional[int] = ..., trace_id: _Optional[str] = ..., seed: _Optional[int] = ..., skips_prompt_logprobs: bool = ..., max_len: _Optional[int] = ..., shared_window_blocks: _Optional[_Iterable[int]] = ..., snapshot: _Optional[int] = ..., images: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ..., num_partial_tokens: _Optional[int] = ...) -> None: ...
+    adapter: str
+    def __init__(self, slot: _Optional[int] = ..., request_id: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., shared_blocks: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., same_as_slot: _Optional[int] = ..., trace_id: _Optional[str] = ..., seed: _Optional[int] = ..., skips_prompt_logprobs: bool = ..., max_len: _Optional[int] = ..., shared_window_blocks: _Optional[_Iterable[int]] = ..., snapshot: _Optional[int] = ..., images: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ..., num_partial_tokens: _Optional[int] = ..., adapter: _Optional[str] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids", "min_tokens", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "logprobs", "prompt_logprobs", "grammar")
@@ -292,7 +336,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., grammar: _Optional[str] = ...) -> None: ...
 
 class ExecuteResponse(_message.Message):
-    __slots__ = ("step", "token_ids", "details", "seconds", "draining", "compiling", "yields", "num_steps", "drafted", "accepted", "outputs", "unreplayed", "encoded", "encode_seconds", "listing", "store")
+    __slots__ = ("step", "token_ids", "details", "seconds", "draining", "compiling", "yields", "num_steps", "drafted", "accepted", "outputs", "unreplayed", "encoded", "encode_seconds", "listing", "store", "adapter")
     class DetailsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -316,6 +360,7 @@ class ExecuteResponse(_message.Message):
     ENCODE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LISTING_FIELD_NUMBER: _ClassVar[int]
     STORE_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     step: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     details: _containers.MessageMap[int, TokenDetail]
@@ -332,7 +377,8 @@ class ExecuteResponse(_message.Message):
     encode_seconds: float
     listing: CacheListing
     store: StoreNews
-    def __init__(self, step: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Mapping[int, TokenDetail]] = ..., seconds: _Optional[float] = ..., draining: bool = ..., compiling: _Optional[_Iterable[int]] = ..., yields: _Optional[_Iterable[int]] = ..., num_steps: _Optional[int] = ..., drafted: _Optional[_Iterable[int]] = ..., accepted: _Optional[_Iterable[int]] = ..., outputs: _Optional[_Iterable[bytes]] = ..., unreplayed: _Optional[_Iterable[int]] = ..., encoded: _Optional[_Iterable[_Union[EncodedImage, _Mapping]]] = ..., encode_seconds: _Optional[float] = ..., listing: _Optional[_Union[CacheListing, _Mapping]] = ..., store: _Optional[_Union[StoreNews, _Mapping]] = ...) -> None: ...
+    adapter: AdapterNews
+    def __init__(self, step: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Mapping[int, TokenDetail]] = ..., seconds: _Optional[float] = ..., draining: bool = ..., compiling: _Optional[_Iterable[int]] = ..., yields: _Optional[_Iterable[int]] = ..., num_steps: _Optional[int] = ..., drafted: _Optional[_Iterable[int]] = ..., accepted: _Optional[_Iterable[int]] = ..., outputs: _Optional[_Iterable[bytes]] = ..., unreplayed: _Optional[_Iterable[int]] = ..., encoded: _Optional[_Iterable[_Union[EncodedImage, _Mapping]]] = ..., encode_seconds: _Optional[float] = ..., listing: _Optional[_Union[CacheListing, _Mapping]] = ..., store: _Optional[_Union[StoreNews, _Mapping]] = ..., adapter: _Optional[_Union[AdapterNews, _Mapping]] = ...) -> None: ...
 
 class TokenDetail(_message.Message):
     __slots__ = ("logprobs", "prompt_logprobs", "error", "invalid")
