@@ -1,13 +1,14 @@
 """InferenceService, the gateway's gRPC API."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import closing
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 from google.protobuf.message import Message
 
+from gateway.access.caller import Caller
+from gateway.access.keyring import Keyring
 from gateway.limits.call_context import CallContext
 from gateway.limits.memory import LARGE_CALL_BYTES, Reservation
 from gateway.limits.request_size import check_serialized_size
@@ -15,8 +16,8 @@ from gateway.limits.uploads import Uploads
 from gateway.link.encoding import FLOAT_BYTES, Encoded, floats
 from gateway.prompt.input_limit import EncoderRequest
 from gateway.request_path import RequestPath
-from steeple.common.rpc import Context
-from steeple.errors import InvalidRequestError, SteepleError, trailing_metadata
+from steeple.common.rpc import Context, bearer_token, errors_as_status
+from steeple.errors import InvalidRequestError
 from steeple.v1 import inference_pb2 as pb
 from steeple.v1.inference_pb2_grpc import InferenceServiceServicer
 
@@ -25,24 +26,19 @@ UNCOUNTED_BYTES = 256 << 20
 
 # Of the call that this task serves. A message's ByteSize would serialize it, and stall all streams for a large one.
 _request_bytes: ContextVar[int] = ContextVar("request_bytes")
-
-
-@asynccontextmanager
-async def _errors_as_status(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except SteepleError as error:
-        await context.abort(error.code, str(error)[:1000], trailing_metadata(error))
+_caller: ContextVar[Caller] = ContextVar("caller")
 
 
 class InferenceService(InferenceServiceServicer):
-    def __init__(self, path: RequestPath) -> None:
+    def __init__(self, path: RequestPath, keyring: Keyring) -> None:
+        self._keyring = keyring
         self._path = path
         self._uploads = Uploads(path.memory.limit + UNCOUNTED_BYTES)
 
     async def receive(self, method: str, context: Context) -> bytes:
-        """A call's request, unless it would be too costly to parse or there is no room for it."""
-        async with _errors_as_status(context):
+        """Every call's request, unless its key is wrong, it would be too costly to parse or there is no room."""
+        async with errors_as_status(context):
+            _caller.set(self._keyring.authenticate(bearer_token(_header(context, "authorization"))))
             request = await self._uploads.receive(partial(_read, context))
             self._path.memory.note_arrival(len(request))
             check_serialized_size(method, request)
@@ -53,7 +49,7 @@ class InferenceService(InferenceServiceServicer):
             return request
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
-        async with _errors_as_status(context), self._path.generate([request], self._open(context)) as call:
+        async with errors_as_status(context), self._path.generate([request], self._open(context)) as call:
             async for response in call:
                 # gRPC costs far more for a message than for a byte, on both of its ends.
                 call.join_unread(response)
@@ -63,7 +59,7 @@ class InferenceService(InferenceServiceServicer):
                 call.memory.remove(size)
 
     async def Embed(self, request: EncoderRequest, context: Context) -> Message:
-        async with _errors_as_status(context):
+        async with errors_as_status(context):
             # A value is held twice: in the response, and in the response's bytes.
             encoded = await self._path.encode(request, self._open(context), 2 * FLOAT_BYTES)
             return await self._path.reply_threads.run(encoded.size, _encoder_response, request, encoded)
@@ -71,30 +67,41 @@ class InferenceService(InferenceServiceServicer):
     Rerank = Score = Embed  # The request's type says which it is.
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with _errors_as_status(context):
-            memory = self._open(context).memory
-            token_ids = await self._path.tokenize(request, memory)
-            memory.add(8 * len(token_ids))
+        async with errors_as_status(context):
+            call = self._open(context)
+            token_ids = await self._path.tokenize(request, call)
+            call.memory.add(8 * len(token_ids))
             return pb.TokenizeResponse(token_ids=token_ids)
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
-        async with _errors_as_status(context):
-            memory = self._open(context).memory
-            response = pb.DetokenizeResponse(text=await self._path.detokenize(request))
-            memory.add(2 * response.ByteSize())
+        async with errors_as_status(context):
+            call = self._open(context)
+            response = pb.DetokenizeResponse(text=await self._path.detokenize(request, call))
+            call.memory.add(2 * response.ByteSize())
             return response
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.GetStatusResponse:
-        async with _errors_as_status(context):
-            return await self._path.status(request.model)
+        async with errors_as_status(context):
+            return await self._path.status(request.model, _caller.get())
+
+    async def GetActivity(self, request: pb.GetActivityRequest, context: Context) -> pb.GetActivityResponse:
+        async with errors_as_status(context):
+            return await self._path.activity(_caller.get())
+
+    async def Cancel(self, request: pb.CancelRequest, context: Context) -> pb.CancelResponse:
+        async with errors_as_status(context):
+            return pb.CancelResponse(num_cancelled=await self._path.cancel(request, _caller.get()))
 
     def _open(self, context: Context) -> CallContext:
         """Its memory stays reserved until gRPC has sent the last reply, which may be long after the handler returns."""
         memory = Reservation(self._path.memory)
         context.add_done_callback(lambda _: memory.close())  # type: ignore[arg-type]
         memory.add(_request_bytes.get())
-        traceparent = dict(tuple(context.invocation_metadata() or ())).get("traceparent", "")
-        return CallContext(memory, str(traceparent), context.time_remaining())
+        return CallContext(memory, _caller.get(), _header(context, "traceparent"), context.time_remaining())
+
+
+def _header(context: Context, name: str) -> str:
+    return str(dict(tuple(context.invocation_metadata() or ())).get(name, ""))
 
 
 async def _read(context: Context) -> bytes:

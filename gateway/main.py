@@ -5,6 +5,7 @@ import gc
 
 import structlog
 
+from gateway.access.keyring import Keyring
 from gateway.grpc_service import InferenceService
 from gateway.http.app import build_app
 from gateway.http.server import HttpServer
@@ -22,14 +23,17 @@ log = structlog.get_logger()
 
 async def serve(settings: GatewaySettings) -> None:
     stop = shutdown_event()
+    keyring = Keyring(settings)
     link = SchedulerLink(settings)
     path = RequestPath(settings, link)
     http_socket = listen(settings.host, settings.port)
     service = pb.DESCRIPTOR.services_by_name["InferenceService"]
-    inference = InferenceService(path)
-    server = Server(settings, settings.grpc_port, service, *settings.api_key, public=True, receive=inference.receive)
+    inference = InferenceService(path, keyring)
+    server = Server(
+        settings, settings.grpc_port, service, public=True, has_keys=keyring.has_keys, receive=inference.receive
+    )
     add_InferenceServiceServicer_to_server(inference, server.grpc)
-    http = HttpServer(build_app(path, settings), settings)
+    http = HttpServer(build_app(path, keyring, settings), settings)
     await server.start()
     http_address = join_address(settings.host, http_socket.getsockname()[1])
     log.info("listening", http=http_address, grpc=join_address(settings.host, server.port))
@@ -51,5 +55,5 @@ async def serve(settings: GatewaySettings) -> None:
         http.should_exit = True
         await asyncio.Future()  # The HTTP server's end is the end.
 
-    await first_of(http.serve([http_socket]), link.run(), report_readiness(), until_drained())
+    await first_of(http.serve([http_socket]), link.run(), keyring.follow_file(), report_readiness(), until_drained())
     log.info("stopped")

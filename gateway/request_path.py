@@ -10,8 +10,9 @@ from typing import TypeVar
 import structlog
 from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode
 
+from gateway.access.caller import Caller
 from gateway.limits.call_context import CallContext
-from gateway.limits.memory import MemoryBudget, Reservation
+from gateway.limits.memory import MemoryBudget
 from gateway.limits.threads import Threads
 from gateway.link.catalogue import ModelQuery, ServedModel
 from gateway.link.choice import Choice
@@ -31,13 +32,15 @@ from steeple.common.logs import trace_id_of
 from steeple.common.tracing import open_tracer, parent_of, traceparent_of
 from steeple.errors import InvalidRequestError, OverloadedError, SteepleError, UnavailableError, check_limit
 from steeple.v1 import inference_pb2 as pb
-from steeple.v1.scheduler_pb2 import Call, Model
+from steeple.v1.scheduler_pb2 import Call, EndCallRequest, ListRequestsRequest, Model
 
 log = structlog.get_logger()
 
 CallT = TypeVar("CallT", bound=OpenCall)
 # For tokenizing and detokenizing, unless the context is longer.
 MAX_TOKENS_TO_CONVERT = 1 << 20
+# Longer than any id with a choice's suffix.
+MAX_ID_TO_CANCEL = 1000
 # Even an empty input costs the gateway about as much work as this many bytes of text.
 BYTES_PER_INPUT = 64
 # About the memory of a choice's parsers, and of what they know of a tool's parameter.
@@ -70,7 +73,8 @@ class RequestPath:
         if self.threads.stalled:
             return "the threads that check requests are stuck"
         if loading := self.link.catalogue.loading:
-            return f"loading {', '.join(loading)}"
+            # Anyone may ask, and the models' names are not for every tenant.
+            return "loading its models" if self._settings.keys else f"loading {', '.join(loading)}"
         return None if self.link.capacity.ready else "waiting for a scheduler with a worker"
 
     @asynccontextmanager
@@ -102,11 +106,12 @@ class RequestPath:
             context.memory.add(2 * shared.sampling.ByteSize())  # The choices have one copy, and the call another.
             call.sampling.CopyFrom(shared.sampling)
             call.cache_salt = first.cache_salt
+            call.prompt_only = shared.prompt_only
             call.awaits_ending = bool(shared.stop_strings or shared.tools)
             call.open_ended = not first.params.HasField("max_tokens") or shared.max_tokens < first.params.max_tokens
             return Generation(call, choices, model.vocabulary, context, self._settings.max_buffered_tokens)
 
-        query = ModelQuery(first.model, [pb.MODEL_KIND_GENERATE])
+        query = ModelQuery(first.model, [pb.MODEL_KIND_GENERATE], context.caller)
         async with self._call("generate", query, prepare, first, context) as generation:
             yield generation
 
@@ -139,12 +144,17 @@ class RequestPath:
             context.memory.add(encoding.bytes_held + num_values * reply_bytes_per_value)
             return encoding
 
-        query = ModelQuery(request.model, [pb.MODEL_KIND_EMBED if is_embedding else pb.MODEL_KIND_RERANK])
+        kind = pb.MODEL_KIND_EMBED if is_embedding else pb.MODEL_KIND_RERANK
+        query = ModelQuery(request.model, [kind], context.caller)
         async with self._call("encode", query, prepare, request, context) as encoding:
             return encoding.result()
 
-    async def tokenize(self, request: pb.TokenizeRequest, memory: Reservation) -> list[int]:
-        model = await self.link.model(request.model)
+    async def model(self, name: str, caller: Caller) -> ServedModel:
+        """The model of that name, of any kind. Waits until a worker has described it."""
+        return await self.link.catalogue.choose(ModelQuery(name, caller=caller))
+
+    async def tokenize(self, request: pb.TokenizeRequest, context: CallContext) -> list[int]:
+        model = await self.model(request.model, context.caller)
         vocabulary = model.vocabulary
         limit = max(MAX_TOKENS_TO_CONVERT, model.max_model_len)
         if request.HasField("chat"):
@@ -152,30 +162,48 @@ class RequestPath:
         else:
             special = request.add_special_tokens or not request.HasField("add_special_tokens")
             encode = partial(vocabulary.encode, request.text, special, limit)
-        size = await self._urls.resolve(request.chat, memory.used, vocabulary, memory)
+        size = await self._urls.resolve(request.chat, context.memory.used, vocabulary, context.memory)
         token_ids = await self.threads.run(size, encode)
         check_limit("the prompt", len(token_ids), "tokens", limit)
         return token_ids
 
-    async def count_tokens(self, request: pb.GenerateRequest, memory: Reservation) -> int:
+    async def count_tokens(self, request: pb.GenerateRequest, context: CallContext) -> int:
         """The tokens of the request's prompt, which for a chat may depend on its options."""
-        model = await self.link.model(request.model)
+        model = await self.model(request.model, context.caller)
         vocabulary = model.vocabulary
         limit = max(MAX_TOKENS_TO_CONVERT, model.max_model_len)
-        size = await self._urls.resolve(request.chat, memory.used, vocabulary, memory)
+        size = await self._urls.resolve(request.chat, context.memory.used, vocabulary, context.memory)
         rendering = await self.threads.run(size, render, request, vocabulary)
         special = request.add_special_tokens
         prompt = await self.threads.run(size + len(rendering.text), vocabulary.encode_prompt, rendering, special, limit)
         check_limit("the prompt", len(prompt.ids), "tokens", limit)
         return len(prompt.ids)
 
-    async def detokenize(self, request: pb.DetokenizeRequest) -> str:
-        model = await self.link.model(request.model)
+    async def detokenize(self, request: pb.DetokenizeRequest, context: CallContext) -> str:
+        model = await self.model(request.model, context.caller)
         check_limit("tokens", len(request.token_ids), "entries", max(MAX_TOKENS_TO_CONVERT, model.max_model_len))
         return await self.threads.run(request.ByteSize(), model.vocabulary.decode, request.token_ids)
 
-    async def status(self, model: str = "") -> pb.GetStatusResponse:
-        return narrowed(await self.link.status(), model, can_serve=self.why_not_ready is None)
+    async def status(self, model: str, caller: Caller) -> pb.GetStatusResponse:
+        return narrowed(await self.link.status(), model, caller, can_serve=self.why_not_ready is None)
+
+    async def activity(self, caller: Caller) -> pb.GetActivityResponse:
+        reply = await self.link.ask("ListRequests", ListRequestsRequest(tenant=caller.visible_tenant))
+        activity: pb.GetActivityResponse = reply.activity
+        return activity
+
+    async def cancel(self, request: pb.CancelRequest, caller: Caller) -> int:
+        """Returns how many choices it ended."""
+        if not request.request_id:
+            raise InvalidRequestError("request_id must be given", param="request_id")
+        check_limit("request_id", len(request.request_id), "characters", MAX_ID_TO_CANCEL, param="request_id")
+        if request.HasField("tenant") and request.tenant != caller.tenant.name:
+            caller.require_admin("cancelling another tenant's request")
+        if not caller.is_admin:
+            request.tenant = caller.tenant.name
+        reply = await self.link.ask("EndCall", EndCallRequest(call=request))
+        log.info("request_cancelled", request_id=request.request_id, by_tenant=caller.tenant.name or None)
+        return int(reply.num_ended)
 
     @asynccontextmanager
     async def _call(
@@ -192,7 +220,7 @@ class RequestPath:
         if self._tracer:
             span = self._tracer.start_span(span_name, parent_of(traceparent), SpanKind.SERVER)
             traceparent = traceparent_of(span)
-        call_log = log.bind(trace_id=trace_id_of(traceparent))
+        call_log = log.bind(trace_id=trace_id_of(traceparent), tenant=context.caller.tenant.name or None)
         call = None
         self.num_calls += 1
         try:
@@ -200,6 +228,7 @@ class RequestPath:
             call_log = call_log.bind(request_id=request_id)
             if self.draining:
                 raise UnavailableError("this gateway is shutting down")
+            priority = context.caller.priority_for(request.priority)
             # Time spent waiting for a worker, here or in a replaced revision's queue, is not the gateway's.
             waited = 0.0
             waiting_since = monotonic()
@@ -209,13 +238,15 @@ class RequestPath:
                 model = await self.link.catalogue.choose(query)
                 waited += monotonic() - waiting_since
                 header = Call(revision=model.revision, model=model.name, kind=model.kind, waited_seconds=waited)
-                header.MergeFrom(Call(request_id=request_id, priority=request.priority, traceparent=traceparent))
+                header.MergeFrom(Call(request_id=request_id, priority=priority, traceparent=traceparent))
+                header.MergeFrom(Call(tenant=context.caller.tenant, adapter=model.adapter))
                 call = await prepare(model, header)
                 waiting_since = monotonic()
                 self.link.open(call, query, has_moved)
                 num_choices, num_tokens = call.size
                 event = "request_moved" if has_moved else "request_received"
-                call_log.info(event, model=model.name, num_prompt_tokens=num_tokens // num_choices, choices=num_choices)
+                sizes = {"num_prompt_tokens": num_tokens // num_choices, "choices": num_choices}
+                call_log.info(event, model=model.public_name, **sizes)
                 with suppress(ReplacedError):
                     await call.commit()
             context.memory.mark_running()

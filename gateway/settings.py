@@ -1,5 +1,6 @@
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from steeple.common.settings import SchedulerClientSettings, StartupError, flag, port_flag
 
@@ -12,6 +13,7 @@ class GatewaySettings(SchedulerClientSettings):
     port: int = port_flag(8000, "HTTP port.")
     grpc_port: int = port_flag(50051, "gRPC port for the SDK.")
     api_key: tuple[str, ...] = flag((), "Clients' bearer token. Repeat it for several.", aliases=("VLLM_API_KEY",))
+    keys: Path | None = flag(None, "The tenants' file from `steeple keys`. --api-key is then an admin's.")
     allowed_origins: str | None = flag(None, "Origins for CORS, as ORIGIN,... or *.")
     allowed_media_domains: tuple[str, ...] = flag((), "HOST,... from which image URLs are fetched. [default: none]")
     tls_internal: bool = flag(True, "Use TLS towards the scheduler too.")

@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 import structlog
 
+from scheduler_svc.core.adapters import AdapterRegistry
 from scheduler_svc.core.registry import Claim
 from scheduler_svc.core.replicas.base import AnyReplica
 from scheduler_svc.dispatch.base import PlanQueue
@@ -48,7 +49,8 @@ class Fleet:
             by_name[revision.name].append(revision)
             status.workers.extend(_worker_status(replica, revision) for replica in revision.replicas)
         routes = self._revisions.registry.routes()
-        status.models.extend(_model_status(by_name[name], routes.get(name)) for name in sorted(by_name))
+        for name in sorted(by_name):
+            status.models.extend(_model_statuses(by_name[name], routes.get(name), self._revisions.adapters))
         return status
 
     def share_claims(self, claims: Claims) -> None:
@@ -123,6 +125,8 @@ class Fleet:
             else:
                 dispatcher.complete(replica, response)
                 dispatcher.dispatch()
+                if response.HasField("adapter"):
+                    self._on_change()
 
 
 async def _send_plans(plans: PlanQueue, call: Any) -> None:
@@ -145,8 +149,11 @@ def _worker_status(replica: AnyReplica, revision: Revision) -> public.WorkerStat
     )
 
 
-def _model_status(revisions: list[Revision], route: Claim | None) -> public.ModelStatus:
-    """`revisions` have one name. Its route may lead to none of them, while a lost worker is waited for."""
+def _model_statuses(
+    revisions: list[Revision], route: Claim | None, adapters: AdapterRegistry
+) -> list[public.ModelStatus]:
+    """A name's and its adapters'. Its route may lead to none of its `revisions`, while a lost worker is waited for."""
+    capacity = pb.RevisionCapacity()
     status = public.ModelStatus(
         name=revisions[-1].name,
         kind=revisions[-1].kind,
@@ -156,10 +163,21 @@ def _model_status(revisions: list[Revision], route: Claim | None) -> public.Mode
     )
     for revision in revisions:
         if revision.id == status.revision and revision.model:
-            capacity = revision.capacity()
+            capacity = revision.capacity(adapters.routes(revision.id))
             status.kind = revision.kind
             status.ready = capacity.ready and route is not None
             status.max_model_len = capacity.max_model_len
             status.vocab_size = revision.model.vocab_size
             status.max_images = revision.model.vision.max_images
+    return [status, *(_adapter_status(status, each) for each in capacity.adapters)]
+
+
+def _adapter_status(base: public.ModelStatus, served: pb.AdapterCapacity) -> public.ModelStatus:
+    status = public.ModelStatus()
+    status.CopyFrom(base)
+    status.ClearField("aliases")
+    status.name = served.adapter.name
+    status.ready &= served.ready
+    status.is_adapter = True
+    status.parent = base.name
     return status

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 import structlog
 
+from scheduler_svc.core.adapters import Adapter, AdapterRegistry
 from scheduler_svc.core.config import Config, Limits
 from scheduler_svc.core.encoder_scheduler import EncoderScheduler
+from scheduler_svc.core.quotas import Quotas
 from scheduler_svc.core.registry import Applicant, Claim, Registry
 from scheduler_svc.core.replicas.base import AnyReplica
 from scheduler_svc.core.scheduler import Scheduler
@@ -35,16 +37,18 @@ class Refusal(NamedTuple):
 
 
 class Revision:
-    def __init__(self, revision_id: str, name: str, kind: public.ModelKind, config: Config, recorder: Recorder) -> None:
+    def __init__(
+        self, revision_id: str, name: str, kind: public.ModelKind, config: Config, quotas: Quotas, recorder: Recorder
+    ) -> None:
         self.id = revision_id
         self.name = name
         self.kind = kind or public.MODEL_KIND_GENERATE
         # None until a worker describes it: after a restart, its requests may come first.
         self.model: pb.Model | None = None
         self.dispatcher: BaseDispatcher[Any, Any] = (
-            Dispatcher(Scheduler(config), recorder, name, revision_id)
+            Dispatcher(Scheduler(config), quotas, recorder, name, revision_id)
             if self.kind == public.MODEL_KIND_GENERATE
-            else EncoderDispatcher(EncoderScheduler(config), recorder, name, revision_id)
+            else EncoderDispatcher(EncoderScheduler(config), quotas, recorder, name, revision_id)
         )
         self._max_model_len = 0
 
@@ -52,7 +56,7 @@ class Revision:
     def replicas(self) -> list[AnyReplica]:
         return list(self.dispatcher.core.replicas.values())
 
-    def capacity(self) -> pb.RevisionCapacity:
+    def capacity(self, adapters: list[Adapter]) -> pb.RevisionCapacity:
         # With no worker left, the last limit stands, so that requests can be checked while they wait for one.
         self._max_model_len = max((replica.capacity for replica in self.replicas), default=self._max_model_len)
         return pb.RevisionCapacity(
@@ -60,12 +64,25 @@ class Revision:
             ready=any(not replica.draining for replica in self.replicas),
             max_model_len=self._max_model_len,
             has_workers=bool(self.replicas),
+            adapters=map(self._adapter_capacity, adapters),
+        )
+
+    def _adapter_capacity(self, adapter: Adapter) -> pb.AdapterCapacity:
+        assert isinstance(self.dispatcher, Dispatcher)
+        workers = [worker for replica, worker in self.dispatcher.adapters.items() if not replica.draining]
+        errors = [worker.errors.get(adapter.fingerprint) for worker in workers]
+        return pb.AdapterCapacity(
+            adapter=worker_pb2.Adapter(name=adapter.name, fingerprint=adapter.fingerprint),
+            ready=any(adapter.fingerprint in worker.held for worker in workers),
+            error=errors[0] if errors and all(errors) else None,
         )
 
 
 class Revisions:
     def __init__(self, config: Config, recorder: Recorder) -> None:
         self.registry = Registry(monotonic())
+        self.adapters = AdapterRegistry()
+        self._quotas = Quotas()
         self._config = config
         self._recorder = recorder
         self._by_id: dict[str, Revision] = {}
@@ -78,7 +95,8 @@ class Revisions:
     def get(self, revision_id: str, name: str, kind: public.ModelKind) -> Revision:
         """The revision with this id, which is created on first use."""
         if revision_id not in self._by_id:
-            revision = self._by_id[revision_id] = Revision(revision_id, name, kind, self._config, self._recorder)
+            revision = Revision(revision_id, name, kind, self._config, self._quotas, self._recorder)
+            self._by_id[revision_id] = revision
             self._recorder.metrics.watch(revision.dispatcher.core, name)
         return self._by_id[revision_id]
 
@@ -86,17 +104,31 @@ class Revisions:
         """What gateways are told."""
         routes = self.registry.routes().values()
         routed = {claim.revision for claim in routes if claim.is_held}
-        listed = [revision.capacity() for revision in self if revision.model]
+        listed = [revision.capacity(self.adapters.routes(revision.id)) for revision in self if revision.model]
         return pb.Capacity(
             ready=any(each.ready and each.revision in routed for each in listed),
             max_model_len=max((each.max_model_len for each in listed), default=0),
             revisions=listed,
             routes=map(_to_message, routes),
-            claims=worker_pb2.Claims(claims=map(_to_message, self.registry.claims)),
+            claims=worker_pb2.Claims(
+                claims=map(_to_message, self.registry.claims),
+                adapters=[adapter._asdict() for adapter in self.adapters.changes.values()],
+            ),
         )
 
     def recall(self, remembered: worker_pb2.Claims) -> None:
         self.registry.recall(map(_from_message, remembered.claims), monotonic())
+        self.adapters.recall(Adapter(**fields_of(each)) for each in remembered.adapters)
+
+    def expire(self) -> bool:
+        """Stops waiting for the workers that were lost too long ago. Returns whether that changes anything."""
+        now = monotonic()
+        return self.registry.expire(now) | self.adapters.expire(now - self.registry.hold_seconds)
+
+    def follow_adapters(self) -> None:
+        for revision in self:
+            if isinstance(revision.dispatcher, Dispatcher):
+                revision.dispatcher.follow_adapters(self.adapters.routes(revision.id))
 
     def refusal(self, worker: pb.AnnounceRequest) -> Refusal | None:
         """Why the worker cannot join now."""
@@ -128,14 +160,18 @@ class Revisions:
         replica.cost.start_from({step.num_tokens: step.seconds for step in worker.timed_steps})
         revision.dispatcher.connect(replica, listing)
         self.registry.join(_applicant(worker), monotonic(), time_ns())
+        declared = [Adapter(each.name, each.fingerprint, each.changed_at, revision.id) for each in listing.adapters]
+        self.adapters.join(replica.id, [adapter for adapter in declared if adapter.name])
         return revision, replica
 
     def drain(self, revision: Revision, replica: AnyReplica) -> None:
         revision.dispatcher.core.drain(replica)
         self.registry.leave(replica.id, monotonic(), on_purpose=True)
+        self.adapters.leave(replica.id, monotonic())
 
     def leave(self, revision: Revision, replica: AnyReplica) -> None:
         self.registry.leave(replica.id, monotonic(), on_purpose=False)
+        self.adapters.leave(replica.id, monotonic())
         revision.dispatcher.disconnect(replica)
         self.forget_unused()
 

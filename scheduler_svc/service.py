@@ -3,12 +3,13 @@
 import asyncio
 import gc
 from collections.abc import AsyncIterator
-from time import monotonic
 from urllib.parse import unquote
 
 import grpc
 import structlog
 
+from scheduler_svc import control
+from scheduler_svc.core.adapters import Adapter
 from scheduler_svc.dispatch.base import ORPHAN_SECONDS
 from scheduler_svc.dispatch.session import GatewaySession
 from scheduler_svc.fleet import Fleet
@@ -16,8 +17,9 @@ from scheduler_svc.revisions import Revisions, revision_of
 from scheduler_svc.settings import SchedulerSettings
 from scheduler_svc.telemetry.recorder import Recorder
 from steeple.common.ports import join_address
-from steeple.common.rpc import Context, Server
+from steeple.common.rpc import Context, Server, errors_as_status
 from steeple.common.waiting import first_of, shutdown_event, wait_until
+from steeple.results import fields_of
 from steeple.v1 import scheduler_pb2 as pb
 from steeple.v1.scheduler_pb2_grpc import SchedulerServiceServicer, add_SchedulerServiceServicer_to_server
 
@@ -89,6 +91,26 @@ class SchedulerService(SchedulerServiceServicer):
     async def GetFleet(self, request: pb.GetFleetRequest, context: Context) -> pb.GetFleetResponse:
         return pb.GetFleetResponse(status=self.fleet.status())
 
+    async def ListRequests(self, request: pb.ListRequestsRequest, context: Context) -> pb.ListRequestsResponse:
+        return pb.ListRequestsResponse(activity=control.activity(self.revisions, **fields_of(request)))
+
+    async def EndCall(self, request: pb.EndCallRequest, context: Context) -> pb.EndCallResponse:
+        async with errors_as_status(context):
+            num_ended = control.cancel(self.revisions, **fields_of(request.call))
+        self._dispatch()
+        return pb.EndCallResponse(num_ended=num_ended)
+
+    async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: Context) -> pb.LoadAdapterResponse:
+        async with errors_as_status(context):
+            adapter = await control.load_adapter(self.revisions, Adapter(**fields_of(request.adapter)))
+        self._fleet_changed()
+        return pb.LoadAdapterResponse(adapter=adapter._asdict())
+
+    async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: Context) -> pb.UnloadAdapterResponse:
+        adapter = control.unload_adapter(self.revisions, request.name)
+        self._fleet_changed()
+        return pb.UnloadAdapterResponse(adapter=adapter._asdict())
+
     async def watch_clock(self) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
@@ -98,7 +120,8 @@ class SchedulerService(SchedulerServiceServicer):
                 dispatcher.record_orphans(0 if self.draining else ORPHAN_SECONDS)
                 dispatcher.expire()
                 dispatcher.dispatch()
-            any_expired = self.revisions.registry.expire(monotonic())
+            self.revisions.follow_adapters()
+            any_expired = self.revisions.expire()
             if self.revisions.forget_unused() or any_expired:
                 self._fleet_changed()
 
@@ -145,6 +168,10 @@ class SchedulerService(SchedulerServiceServicer):
         self.revisions.log_replacements()
         self.fleet.share_claims(capacity.claims)
         self.fleet.drop_evicted_workers()
+        self.revisions.follow_adapters()
+        self._dispatch()
+
+    def _dispatch(self) -> None:
         for revision in self.revisions:
             revision.dispatcher.dispatch()
 

@@ -22,7 +22,7 @@ from steeple.options import (
     ScoreOptions,
     Texts,
 )
-from steeple.results import Chunk, Completion, Embeddings, Ranking, Scores, Status
+from steeple.results import Activity, Chunk, Completion, Embeddings, Ranking, Scores, Status
 from steeple.v1 import inference_pb2 as pb
 
 
@@ -166,6 +166,14 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
     async def status(self, *, model: str | None = None, timeout: float | None = None) -> Status:
         """Describes every model and worker, or those of one model."""
         return Status.from_proto(await self._call("GetStatus", pb.GetStatusRequest(model=model), timeout))
+
+    async def top(self, *, timeout: float | None = None) -> Activity:
+        """Lists this key's tenant's unfinished requests, or for an admin everyone's. `status` has the workers."""
+        return Activity.from_proto(await self._call("GetActivity", pb.GetActivityRequest(), timeout))
+
+    async def cancel(self, request_id: str, *, tenant: str | None = None, timeout: float | None = None) -> int:
+        """Ends a request of this key's tenant, or for an admin anyone's. Returns how many choices it had left."""
+        return int((await self._call("Cancel", requests.cancel_request(request_id, tenant), timeout)).num_cancelled)
 
     async def close(self) -> None:
         while self._channels:

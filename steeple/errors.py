@@ -1,11 +1,14 @@
 """What can go wrong with a call. The services raise the same classes, and each stands for one gRPC status."""
 
+from collections.abc import Mapping
+
 import grpc
 
 # Of a failed call's trailing metadata.
 RETRY_AFTER_KEY = "retry-after"
 REASON_KEY = "reason"
 PARAM_KEY = "param-bin"
+RATE_LIMIT_PREFIX = "x-ratelimit-"
 
 
 class SteepleError(Exception):
@@ -44,6 +47,13 @@ class ModelNotFoundError(InvalidRequestError):
     param = "model"
 
 
+class RequestNotFoundError(InvalidRequestError):
+    """The caller has no unfinished request with that id."""
+
+    code = grpc.StatusCode.NOT_FOUND
+    reason = "request_not_found"
+
+
 class AuthenticationError(SteepleError):
     """The API key is missing or wrong."""
 
@@ -51,12 +61,21 @@ class AuthenticationError(SteepleError):
     reason = "invalid_api_key"
 
 
+class PermissionDeniedError(SteepleError):
+    """The API key is right, but may not do that."""
+
+    code = grpc.StatusCode.PERMISSION_DENIED
+    reason = "permission_denied"
+
+
 class OverloadedError(SteepleError):
-    """A queue or a buffer is full. Try again in `retry_after` seconds."""
+    """A queue or a buffer is full, or the tenant has reached a limit. Try again in `retry_after` seconds."""
 
     code = grpc.StatusCode.RESOURCE_EXHAUSTED
     reason = "rate_limit_exceeded"
     retry_after = 1.0
+    # For a tenant's limit, OpenAI's x-ratelimit-* headers.
+    rate_limits: Mapping[str, str] = {}
 
 
 class UnavailableError(SteepleError):
@@ -88,6 +107,8 @@ class InternalError(SteepleError):
 
 _KINDS: list[type[SteepleError]] = [*SteepleError.__subclasses__(), ModelNotFoundError]
 _BY_CODE = {kind.code.value[0]: kind for kind in _KINDS}
+# Those that share their status with another.
+_BY_REASON = {kind.reason: kind for kind in (ContextOverflowError, RequestNotFoundError)}
 
 
 def error_for(code: int, message: str) -> SteepleError:
@@ -110,24 +131,34 @@ def context_overflow(max_model_len: int, details: str) -> ContextOverflowError:
 
 
 def trailing_metadata(error: SteepleError) -> tuple[tuple[str, str | bytes], ...]:
-    """What `from_rpc_error` needs beside the status and its message."""
+    """What `refusal_in` needs beside the status and its message."""
     metadata: dict[str, str | bytes] = {REASON_KEY: error.reason}
     if error.param:
         metadata[PARAM_KEY] = error.param.encode()
     if isinstance(error, OverloadedError):
         metadata[RETRY_AFTER_KEY] = f"{error.retry_after:g}"
+        metadata |= error.rate_limits
     return tuple(metadata.items())
 
 
 def from_rpc_error(error: grpc.RpcError, address: str) -> SteepleError:
-    result = error_for(error.code().value[0], error.details() or error.code().name)
+    result = refusal_in(error) or error_for(error.code().value[0], error.details() or error.code().name)
     if isinstance(result, UnavailableError):
         return UnavailableError(f"the server at {address} is unavailable: {result}")
+    return result
+
+
+def refusal_in(error: grpc.RpcError) -> SteepleError | None:
+    """The error that a service raised. None if the status is gRPC's own."""
     metadata = dict(tuple(error.trailing_metadata() or ()))  # type: ignore[arg-type, var-annotated]
-    if metadata.get(REASON_KEY) == ContextOverflowError.reason:
-        result = ContextOverflowError(*result.args)
+    if REASON_KEY not in metadata:
+        return None
+    result = error_for(error.code().value[0], error.details() or error.code().name)
+    if kind := _BY_REASON.get(metadata[REASON_KEY]):
+        result = kind(*result.args)
     if PARAM_KEY in metadata:
         result.param = metadata[PARAM_KEY].decode()
     if isinstance(result, OverloadedError):
         result.retry_after = float(metadata.get(RETRY_AFTER_KEY, result.retry_after))
+        result.rate_limits = {key: value for key, value in metadata.items() if key.startswith(RATE_LIMIT_PREFIX)}
     return result

@@ -203,6 +203,11 @@ def detokenize_request(token_ids: Sequence[int], model: str | None = None) -> pb
         return pb.DetokenizeRequest(token_ids=token_ids, model=model)
 
 
+def cancel_request(request_id: str, tenant: str | None) -> pb.CancelRequest:
+    with blaming("request_id"):
+        return pb.CancelRequest(request_id=request_id, tenant=tenant)
+
+
 def _listed(items: str | Sequence[Any]) -> Sequence[Any]:
     """Python would take a lone string for a list of its characters."""
     return [items] if isinstance(items, str) else items

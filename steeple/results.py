@@ -24,6 +24,13 @@ class ModelKind(StrEnum):
     RERANK = "rerank"
 
 
+class RequestPhase(StrEnum):
+    QUEUED = "queued"
+    PREPARING = "preparing"
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
 def fields_of(message: Message) -> dict[str, Any]:
     """A message's fields by name, with None for the unset optional ones."""
     return {
@@ -290,6 +297,8 @@ class ModelStatus:
     num_waiting: int
     aliases: list[str]
     max_images: int = 0
+    is_adapter: bool = False
+    parent: str = ""
 
     @classmethod
     def from_proto(cls, message: pb.ModelStatus) -> Self:
@@ -345,3 +354,46 @@ class Status:
     def from_proto(cls, message: pb.GetStatusResponse) -> Self:
         workers = [_plain(WorkerStatus, worker) for worker in message.workers]
         return _plain(cls, message, workers=workers, models=[ModelStatus.from_proto(model) for model in message.models])
+
+
+@dataclass(frozen=True)
+class TenantStatus:
+    """Its name is empty for the callers that are not in a keys file."""
+
+    name: str
+    weight: float
+    num_running: int
+    num_waiting: int
+    tokens_per_second: float
+
+
+@dataclass(frozen=True)
+class RequestStatus:
+    request_id: str
+    tenant: str
+    model: str
+    phase: RequestPhase
+    worker: str
+    num_prompt_tokens: int
+    num_prefilled_tokens: int
+    num_generation_tokens: int
+    age_seconds: float
+    tokens_per_second: float
+
+    @classmethod
+    def from_proto(cls, message: pb.RequestStatus) -> Self:
+        phase = pb.RequestPhase.Name(message.phase).removeprefix("REQUEST_PHASE_")
+        return _plain(cls, message, phase=RequestPhase[phase])
+
+
+@dataclass(frozen=True)
+class Activity:
+    """The unfinished requests, running ones first and 1,000 at most, and their tenants."""
+
+    tenants: list[TenantStatus]
+    requests: list[RequestStatus]
+
+    @classmethod
+    def from_proto(cls, message: pb.GetActivityResponse) -> Self:
+        tenants = [_plain(TenantStatus, tenant) for tenant in message.tenants]
+        return cls(tenants, [RequestStatus.from_proto(request) for request in message.requests])

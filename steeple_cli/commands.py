@@ -40,10 +40,13 @@ OTHER_COMMANDS = {
     "bench": "steeple_cli.bench.command:bench",
     "bench-gpu": "steeple_cli.bench.gpu:bench_gpu",
     "cache": "steeple_cli.cache.command:cache",
+    "cancel": "steeple_cli.client.top:cancel",
     "chat": "steeple_cli.client.talking:chat",
     "generate": "steeple_cli.client.talking:generate",
+    "keys": "steeple_cli.keys.command:keys",
     "report": "steeple_cli.report.command:report",
     "status": "steeple_cli.client.status:status",
+    "top": "steeple_cli.client.top:top",
 }
 
 

@@ -18,7 +18,7 @@ TOPICS = {
     "enforce-eager",
     "Spyre": "tensor-parallel-size max-batch-tkv interleave compile-cache require-precompiled max-load-processes "
     "warmup-prompt-lens warmup-batch-sizes",
-    "Security": "allowed-origins internal-token tls-cert tls-key tls-ca tls-mutual tls-server-name tls-internal",
+    "Security": "keys allowed-origins internal-token tls-cert tls-key tls-ca tls-mutual tls-server-name tls-internal",
     "Observability": "metrics-port metrics-host metrics-from perf-log-dir step-trace",
     "Limits and timeouts": "max-waiting-requests max-waiting-tokens max-waiting-image-bytes max-buffered-tokens "
     "max-buffered-bytes client-timeout scheduler-timeout model-timeout worker-timeout step-timeout drain-timeout",

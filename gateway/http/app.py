@@ -1,4 +1,4 @@
-"""The application: the API key, the POST routes of `routes.py`, and the few GET routes."""
+"""The application: the POST routes of `routes.py`, and the few GET routes."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -7,7 +7,7 @@ from functools import partial
 from importlib import metadata
 
 import structlog
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, PlainTextResponse
 from fastapi_offline import FastAPIOffline
@@ -17,6 +17,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from gateway.access.caller import Caller
+from gateway.access.keyring import Keyring
 from gateway.http.common.body import Body, Json
 from gateway.http.common.errors import error_body
 from gateway.http.common.exchange import Exchange, usable_id
@@ -27,11 +29,15 @@ from gateway.metrics import all_metrics, note_error
 from gateway.request_path import RequestPath
 from gateway.settings import GatewaySettings
 from steeple.common.probes import readiness
-from steeple.common.rpc import bearer_matches
-from steeple.errors import AuthenticationError, SteepleError
+from steeple.common.rpc import bearer_token
+from steeple.errors import RATE_LIMIT_PREFIX, SteepleError
 from steeple.v1.inference_pb2 import ModelKind
 
 log = structlog.get_logger()
+
+_RATE_LIMIT_HEADERS = [
+    f"{RATE_LIMIT_PREFIX}{what}-{unit}" for what in ("limit", "remaining", "reset") for unit in ("requests", "tokens")
+]
 
 
 class _Deferred(Response):
@@ -45,19 +51,18 @@ class _Deferred(Response):
         await self._serve(send)
 
 
-def build_app(path: RequestPath, settings: GatewaySettings) -> FastAPI:
+def build_app(path: RequestPath, keyring: Keyring, settings: GatewaySettings) -> FastAPI:
     started = int(time.time())
-    api_keys = [key for key in settings.api_key if key]
 
-    async def authorize(request: Request) -> None:
+    def authenticate(request: Request) -> Caller:
+        headers = request.headers
         # Anthropic's clients send the second.
-        given = request.headers.get("authorization"), f"Bearer {request.headers.get('x-api-key', '')}"
-        if api_keys and not any(bearer_matches(header, api_keys) for header in given):
-            raise AuthenticationError("the API key is missing or wrong")
+        caller = keyring.authenticate(bearer_token(headers.get("authorization")), headers.get("x-api-key", "").encode())
+        request.state.tenant = caller.tenant.name or None
+        return caller
 
     # Serves Swagger UI's files itself, so that /docs works without a network.
     app = FastAPIOffline(title="Steeple", version="1", redoc_url=None, static_url="/docs/static")
-    api = APIRouter(dependencies=[Depends(authorize)])
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -65,25 +70,27 @@ def build_app(path: RequestPath, settings: GatewaySettings) -> FastAPI:
             allow_origins=[origin.strip().rstrip("/") for origin in settings.allowed_origins.split(",")],
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["X-Request-Id", "Request-Id", "Retry-After"],
+            expose_headers=["X-Request-Id", "Request-Id", "Retry-After", *_RATE_LIMIT_HEADERS],
         )
 
-    async def serve(route: Route, request: Request, send: Send) -> None:
+    async def serve(route: Route, request: Request, caller: Caller, send: Send) -> None:
         with closing(Reservation(path.memory)) as memory, suppress(ClientDisconnect):
-            exchange = Exchange(path, request, route.body, memory, send)
+            exchange = Exchange(path, request, route.body, caller, memory, send)
             try:
-                await authorize(request)
                 if (response := await route.handle(exchange)) is None:  # It was streamed.
                     return
                 memory.resize(len(response.body))
             except SteepleError as error:
-                response = _refuse(route.body, exchange.request_id, error)
+                response = _refuse(route.body, request, error, exchange.request_id)
             await exchange.start_reply(response.status_code, response.raw_headers)
             await exchange.write(bytes(response.body), is_last=True)
 
     def add(route: Route) -> None:
         async def post(request: Request) -> Response:
-            return _Deferred(partial(serve, route, request))
+            try:
+                return _Deferred(partial(serve, route, request, authenticate(request)))
+            except SteepleError as error:
+                return _refuse(route.body, request, error)
 
         # The handler reads the body itself, since FastAPI would read any size and parse it on the loop.
         content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{route.body.__name__}"}}}
@@ -97,26 +104,32 @@ def build_app(path: RequestPath, settings: GatewaySettings) -> FastAPI:
     for route in ROUTES:
         add(route)
 
-    def model_object(model: ServedModel, name: str) -> Json:
+    def model_object(model: ServedModel, name: str, caller: Caller) -> Json:
         kind = ModelKind.Name(model.kind).removeprefix("MODEL_KIND_").lower()
         standard_fields = {"id": name, "object": "model", "created": started, "owned_by": "steeple"}
-        return standard_fields | {"max_model_len": model.max_model_len, "kind": kind}
+        fields: Json = standard_fields | {"max_model_len": model.max_model_len, "kind": kind}
+        if model.adapter and path.link.catalogue.named(model.name, caller):
+            fields["parent"] = model.name
+        return fields
 
-    @api.get("/v1/models/{name:path}")
-    async def model(name: str) -> Json:
-        served = await path.link.model(name)
-        return model_object(served, name or served.name)
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str, request: Request) -> Json:
+        caller = authenticate(request)
+        served = await path.model(name, caller)
+        return model_object(served, name or served.public_name, caller)
 
-    @api.get("/v1/models")
-    async def models() -> Json:
+    @app.get("/v1/models")
+    async def models(request: Request) -> Json:
         """Under each of their names. Those that generate come first, since many clients take the first."""
-        served = sorted(path.link.catalogue.models, key=lambda each: each.kind)
-        listed = [model_object(each, name) for each in served for name in (each.name, *each.aliases)]
+        caller = authenticate(request)
+        served = sorted(path.link.catalogue.open_to(caller), key=lambda each: each.kind)
+        listed = [model_object(each, name, caller) for each in served for name in (each.public_name, *each.aliases)]
         return {"object": "list", "data": listed}
 
-    @api.get("/metrics", response_class=PlainTextResponse)
-    def metrics() -> Response:
-        """For Prometheus."""
+    @app.get("/metrics", response_class=PlainTextResponse)
+    def metrics(request: Request) -> Response:
+        """For Prometheus, with an admin's key."""
+        authenticate(request).require_admin("/metrics")
         return Response(all_metrics(settings.metrics_from), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.get("/health")
@@ -137,19 +150,19 @@ def build_app(path: RequestPath, settings: GatewaySettings) -> FastAPI:
 
     @app.exception_handler(SteepleError)
     async def refused(request: Request, error: SteepleError) -> Response:
-        return _refuse(Body, request.headers.get("x-request-id"), error)
+        return _refuse(Body, request, error)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         return JSONResponse(error_body(error.detail), error.status_code, error.headers)
 
-    app.include_router(api)
     bodies = [(route.body, "validation") for route in ROUTES]
     _, schemas = models_json_schema(bodies, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
     return app
 
 
-def _refuse(kind: type[Body], request_id: str | None, error: SteepleError) -> Response:
-    note_error(log.bind(request_id=usable_id(request_id)), "request_refused", error)
+def _refuse(kind: type[Body], request: Request, error: SteepleError, request_id: str | None = None) -> Response:
+    request_id = usable_id(request_id or request.headers.get("x-request-id"))
+    note_error(log.bind(request_id=request_id, tenant=getattr(request.state, "tenant", None)), "request_refused", error)
     return kind.error_response(error)

@@ -11,6 +11,7 @@ from gateway.http.anthropic.reply import MessagesReply
 from gateway.http.common.body import Body
 from gateway.http.common.exchange import Exchange
 from gateway.http.common.generate import count_tokens, generate
+from gateway.http.openai.adapters import LoadAdapterBody, UnloadAdapterBody, load, unload
 from gateway.http.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from gateway.http.openai.chat_reply import ChatReply
 from gateway.http.openai.completion_reply import CompletionReply
@@ -46,4 +47,6 @@ ROUTES = [
     Route("/score", ScoreBody, retrieve, "The same as /v1/score"),
     Route("/tokenize", TokenizeBody, tokenize, "Turns a text or a conversation into token ids"),
     Route("/detokenize", DetokenizeBody, detokenize, "Turns token ids into text"),
+    Route("/v1/load_lora_adapter", LoadAdapterBody, load, "Gives the whole fleet a LoRA adapter, for an admin"),
+    Route("/v1/unload_lora_adapter", UnloadAdapterBody, unload, "Takes one away, for an admin"),
 ]

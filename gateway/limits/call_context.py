@@ -3,12 +3,14 @@
 from dataclasses import dataclass, field
 from time import monotonic
 
+from gateway.access.caller import Caller
 from gateway.limits.memory import Reservation
 
 
 @dataclass(frozen=True)
 class CallContext:
     memory: Reservation
+    caller: Caller
     traceparent: str = ""
     # In seconds from its arrival.
     timeout: float | None = None

@@ -3,17 +3,18 @@
 import asyncio
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from math import inf
 from time import monotonic
 from typing import NamedTuple
 
+from gateway.access.caller import ANYONE, Caller
 from gateway.prompt.vocabulary import Vocabulary
 from gateway.settings import GatewaySettings
 from steeple.errors import InvalidRequestError, ModelNotFoundError, OverloadedError, UnavailableError
 from steeple.v1.inference_pb2 import MODEL_KIND_EMBED, MODEL_KIND_GENERATE, MODEL_KIND_RERANK, ModelKind
-from steeple.v1.scheduler_pb2 import Capacity, Model
-from steeple.v1.worker_pb2 import Claim, Claims
+from steeple.v1.scheduler_pb2 import AdapterCapacity, Capacity, Model
+from steeple.v1.worker_pb2 import Adapter, Claim, Claims
 
 TASKS = {MODEL_KIND_GENERATE: "generation", MODEL_KIND_EMBED: "embeddings", MODEL_KIND_RERANK: "reranking"}
 # A scheduler that has just started may not have heard from every worker, though each tries four times a second.
@@ -27,11 +28,13 @@ class ModelQuery(NamedTuple):
     name: str = ""
     # The kinds of model that are acceptable. Without a name, the first kind that is served is chosen.
     kinds: Collection[ModelKind] = tuple(TASKS)
+    # To a caller, a model that it may not use does not exist.
+    caller: Caller = ANYONE
 
 
 @dataclass(eq=False)
 class ServedModel:
-    """One revision of a model."""
+    """One revision of a model, or a copy of one that stands for an adapter on it."""
 
     vocabulary: Vocabulary
     max_model_len: int = 0
@@ -42,6 +45,13 @@ class ServedModel:
     vanished: float | None = None
     # The aliases that the scheduler routes to this revision.
     aliases: tuple[str, ...] = ()
+    adapters: dict[str, AdapterCapacity] = field(default_factory=dict)
+    # Only in such a copy.
+    adapter: Adapter | None = None
+
+    @property
+    def public_name(self) -> str:
+        return self.adapter.name if self.adapter else self.name
 
     @property
     def name(self) -> str:
@@ -54,6 +64,13 @@ class ServedModel:
     @property
     def revision(self) -> str:
         return self.vocabulary.model.revision
+
+    def is_open_to(self, caller: Caller) -> bool:
+        return caller.may_use(self.public_name, *self.aliases)
+
+    def with_adapter(self, name: str) -> "ServedModel":
+        served = self.adapters[name]
+        return replace(self, adapter=served.adapter, aliases=(), ready=self.ready and served.ready)
 
 
 class Catalogue:
@@ -79,6 +96,17 @@ class Catalogue:
         """The models that are served now, sorted by name."""
         return [model for model in self._routed() if model.vanished is None]
 
+    def open_to(self, caller: Caller) -> list[ServedModel]:
+        """Those of them that it may use, and then such adapters."""
+        return [model for model in _with_adapters(self.models) if model.is_open_to(caller)]
+
+    def named(self, name: str, caller: Caller) -> ServedModel | None:
+        """Even if it has just vanished. A model's name outranks an adapter's."""
+        known = self._routed()
+        found = [model for model in known if name in (model.name, *model.aliases)]
+        found += [model.with_adapter(name) for model in known if name in model.adapters]
+        return found[0] if found and found[0].is_open_to(caller) else None
+
     def has_workers(self, revision: str) -> bool:
         return revision in self._by_revision and self._by_revision[revision].has_workers
 
@@ -100,26 +128,31 @@ class Catalogue:
             return None
         model = self.find(query)
         served = self.models
+        if model and model.adapter and (error := model.adapters[model.public_name].error):
+            raise UnavailableError(f"no worker can read the adapter {model.public_name!r} any more: {error}")
         # While nothing at all is served, the last models stand, and their requests wait in the scheduler's queue.
         if model and (model.vanished is None or not served):
             return model
         if model or not served or self._may_appear(query):
             return None
+        others = self.open_to(query.caller)
         if query.name:
-            raise not_found(query.name, [each.name for each in served])
-        raise InvalidRequestError(f"this server has no model for {_tasks(query)}, only {_listing(served)}")
+            raise not_found(query.name, [each.public_name for each in others])
+        raise InvalidRequestError(f"this server has no model for {_tasks(query)}, only {_listing(others)}")
 
     def find(self, query: ModelQuery) -> ServedModel | None:
         """The model, even if it has just vanished. Raises if it is of the wrong kind, or if several could be meant."""
-        known = self._routed()
         if query.name:
-            named = next((model for model in known if query.name in (model.name, *model.aliases)), None)
+            named = self.named(query.name, query.caller)
             if named and named.kind not in query.kinds:
-                problem = f"the model {named.name!r} is for {TASKS[named.kind]}, not for {_tasks(query)}"
+                problem = f"the model {named.public_name!r} is for {TASKS[named.kind]}, not for {_tasks(query)}"
                 raise InvalidRequestError(problem, param="model")
             return named
         for kind in query.kinds:
-            candidates = _served_if_any([model for model in known if model.kind == kind])
+            known = [model for model in self._routed() if model.kind == kind]
+            candidates = [model for model in known if model.is_open_to(query.caller)]
+            candidates = candidates or [model for model in _with_adapters(known) if model.is_open_to(query.caller)]
+            candidates = _served_if_any(candidates)
             # A model that has workers is preferred to one that has only waiting requests.
             candidates = [model for model in candidates if model.has_workers] or candidates
             if len(candidates) > 1:
@@ -165,6 +198,7 @@ class Catalogue:
             model.ready = listed.ready
             model.has_workers = listed.has_workers
             model.max_model_len = listed.max_model_len
+            model.adapters = {each.adapter.name: each for each in listed.adapters}
             model.vanished = None
         for route in self._routes:
             if routed := self._by_revision.get(route.revision):
@@ -196,6 +230,7 @@ class Catalogue:
         if self.loading or monotonic() < self._unsure_until:
             return True
         awaited = [route for route in self._routes if route.is_held and route.revision not in self._by_revision]
+        awaited = [route for route in awaited if query.caller.may_use(route.name, *route.aliases)]
         return any(query.name in ("", route.name, *route.aliases) for route in awaited)
 
     async def _wait(self, seconds: float) -> None:
@@ -215,12 +250,16 @@ def not_found(name: str, served: list[str]) -> ModelNotFoundError:
     return ModelNotFoundError(f"the model {name[:200]!r} does not exist; this server has {names}")
 
 
+def _with_adapters(models: list[ServedModel]) -> list[ServedModel]:
+    return models + [model.with_adapter(name) for model in models for name in model.adapters]
+
+
 def _served_if_any(models: list[ServedModel]) -> list[ServedModel]:
     return [model for model in models if model.vanished is None] or models
 
 
 def _listing(models: list[ServedModel]) -> str:
-    return ", ".join(repr(model.name) for model in models)
+    return ", ".join(repr(model.public_name) for model in models) or "none"
 
 
 def _tasks(query: ModelQuery) -> str:

@@ -8,8 +8,9 @@ from gateway.link.open_call import add_times
 from gateway.output.processor import OutputProcessor, Responses
 from gateway.prompt.choice_request import ChoiceRequest
 from gateway.prompt.vocabulary import Vocabulary
+from steeple.common.logs import trace_id_of
 from steeple.v1 import inference_pb2 as pb
-from steeple.v1.scheduler_pb2 import Ending, Resumption, Submission, Update
+from steeple.v1.scheduler_pb2 import Call, Ending, Resumption, Submission, Update
 
 
 class Choice:
@@ -40,21 +41,23 @@ class Choice:
             seed=request.seed,
             wants_prompt_logprobs=request.index_in_prompt == 0 and request.sampling.HasField("prompt_logprobs"),
             output_ids=self._output,
+            choice=request.index_in_prompt,
         )
         self._history = add_times(submission, self._history, self._arrived, deadline)
         return submission
 
-    def own_timings(self, request_id: str, trace_id: str | None, waited: float) -> pb.Timings:
+    def own_timings(self, call: Call) -> pb.Timings:
         """What this gateway saw of a choice that has ended, for when no scheduler gives its record."""
         seen = self._history
         assert seen is not None and self.ending is not None
         decode = seen.last_token_seconds - seen.first_token_seconds
+        waited = call.waited_seconds
         gaps = self.num_generated - 1
         return pb.Timings(
             schema_version=1,
             timestamp=datetime.now(UTC).isoformat(timespec="microseconds"),
-            request_id=request_id + self.id_suffix,
-            trace_id=trace_id,
+            request_id=call.request_id + self.id_suffix,
+            trace_id=trace_id_of(call.traceparent),
             finish_reason="stop" if self.ending.reason == pb.FINISH_REASON_STOP else "length",
             num_prompt_tokens=self.request.prompt_len,
             num_generation_tokens=self.num_generated,
@@ -72,6 +75,10 @@ class Choice:
             attempt=seen.count,
             model=self._vocabulary.model.name,
             revision=self._vocabulary.model.revision,
+            tenant=call.tenant.name or None,
+            adapter=call.adapter.name or None,
+            num_prefilled_tokens=self.request.prompt_len,
+            choice=self.request.index_in_prompt,
         )
 
     def apply(self, update: Update) -> Responses:

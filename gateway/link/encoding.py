@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from gateway.limits.call_context import CallContext
 from gateway.limits.threads import stop_if_caller_left
-from gateway.link.open_call import OpenCall, add_times
-from steeple.errors import InternalError, error_for
+from gateway.link.open_call import OpenCall, add_times, error_in
+from steeple.errors import InternalError
 from steeple.v1.inference_pb2 import Timings
 from steeple.v1.scheduler_pb2 import Call, Model, Resumption, Update
 from steeple.v1.worker_pb2 import EncoderInput
@@ -98,7 +98,7 @@ class Encoding(OpenCall):
         if update.finish_reason:
             self.keys.clear()
         if update.error_code:
-            self.fail(error_for(update.error_code, update.error))
+            self.fail(error_in(update))
         elif update.HasField("timings"):
             self._timings = update.timings
             self._changed.set()

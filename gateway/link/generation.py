@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator
 
 from gateway.limits.call_context import CallContext
 from gateway.link.choice import Choice
-from gateway.link.open_call import OpenCall
+from gateway.link.open_call import OpenCall, error_in
 from gateway.prompt.images.inputs import image_error
 from gateway.prompt.vocabulary import Vocabulary
-from steeple.common.logs import trace_id_of
-from steeple.errors import OverloadedError, error_for
+from steeple.errors import OverloadedError
 from steeple.v1.inference_pb2 import GenerateResponse
 from steeple.v1.scheduler_pb2 import Call, Ending, SessionRequest, Update
 
@@ -54,6 +53,15 @@ class Generation(OpenCall):
             for choice in choices:
                 choice.id_suffix = f"-{choice.index}"
 
+    @property
+    def model_name(self) -> str:
+        return self.call.adapter.name or self.call.model
+
+    @property
+    def fingerprint(self) -> str:
+        """Stands for all the weights that answer."""
+        return "-".join(filter(None, (self.call.revision, self.call.adapter.fingerprint[:16])))
+
     def take_keys(self, keys: Iterator[int]) -> None:
         for choice in self.choices:
             choice.key = next(keys)
@@ -71,7 +79,7 @@ class Generation(OpenCall):
             self._answer_without_record(choice)
         elif update.error_code:
             image = self.images.get(update.invalid_image)
-            self.fail(image_error(image.place, update.error) if image else error_for(update.error_code, update.error))
+            self.fail(image_error(image.place, update.error) if image else error_in(update))
             self.keys.remove(update.key)
         else:
             self.apply(choice, update)
@@ -191,7 +199,7 @@ class Generation(OpenCall):
             self._unfinished -= 1
 
     def _answer_without_record(self, choice: Choice) -> None:
-        timings = choice.own_timings(self.request_id, trace_id_of(self.call.traceparent), self.call.waited_seconds)
+        timings = choice.own_timings(self.call)
         self.apply(choice, Update(key=choice.key, timings=timings))
         self.keys.remove(choice.key)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from time import monotonic
 
 from gateway.prompt.images.inputs import ChatImage
-from steeple.errors import SteepleError, UnavailableError
+from steeple.errors import OverloadedError, SteepleError, UnavailableError, error_for
 from steeple.v1.scheduler_pb2 import Call, Ending, Resumption, SessionRequest, Submission, Update
 
 
@@ -25,6 +25,14 @@ def add_times(submission: Submission, history: Resumption | None, arrived: float
     history.count += 1
     submission.resumption.CopyFrom(history)
     return history
+
+
+def error_in(update: Update) -> SteepleError:
+    error = error_for(update.error_code, update.error)
+    if isinstance(error, OverloadedError) and update.rate_limits:
+        error.retry_after = update.retry_after_seconds
+        error.rate_limits = dict(update.rate_limits)
+    return error
 
 
 class OpenCall(ABC):

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import grpc
 import structlog
+from google.protobuf.message import Message
 
-from gateway.link.catalogue import Catalogue, ModelQuery, ServedModel
+from gateway.access.caller import ANYONE
+from gateway.link.catalogue import Catalogue, ModelQuery
 from gateway.link.open_call import OpenCall, ReplacedError
 from gateway.link.status import remembered_status
 from gateway.prompt.images.inputs import ChatImage
@@ -19,7 +21,7 @@ from gateway.settings import GatewaySettings
 from steeple.common.rpc import internal_channel, internal_metadata
 from steeple.common.settings import StartupError
 from steeple.common.waiting import first_of
-from steeple.errors import OverloadedError, UnavailableError
+from steeple.errors import OverloadedError, UnavailableError, refusal_in
 from steeple.v1 import inference_pb2 as public
 from steeple.v1 import scheduler_pb2 as pb
 from steeple.v1.scheduler_pb2_grpc import SchedulerServiceStub
@@ -79,24 +81,31 @@ class SchedulerLink:
     def _can_submit(self) -> bool:
         return self._outbox is not None and not self.capacity.draining
 
-    async def model(self, name: str = "") -> ServedModel:
-        """The model of that name, of any kind. Waits until a worker has described it."""
-        return await self.catalogue.choose(ModelQuery(name))
-
     async def status(self) -> public.GetStatusResponse:
         if self._stub is None:
-            return remembered_status(self.catalogue.models)
-        try:
-            reply: pb.GetFleetResponse = await self._stub.GetFleet(
-                pb.GetFleetRequest(), timeout=10, metadata=internal_metadata(self._settings)
-            )
-        except (grpc.RpcError, grpc.aio.UsageError):
-            raise UnavailableError("the scheduler does not answer") from None
+            return remembered_status(self.catalogue.open_to(ANYONE))
+        reply: pb.GetFleetResponse = await self.ask("GetFleet", pb.GetFleetRequest())
         return reply.status
+
+    async def ask(self, method: str, request: Message, timeout: float | None = 10) -> Any:
+        """Calls one of the scheduler's unary methods."""
+        if self._stub is None:
+            raise UnavailableError("the gateway cannot reach its scheduler")
+        try:
+            return await getattr(self._stub, method)(
+                request, timeout=timeout, metadata=internal_metadata(self._settings)
+            )
+        except grpc.RpcError as error:
+            if refusal := refusal_in(error):
+                raise refusal from None
+        except grpc.aio.UsageError:  # Its channel has just been closed.
+            pass
+        raise UnavailableError("the scheduler does not answer")
 
     def open(self, call: OpenCall, query: ModelQuery, has_moved: bool) -> None:
         """`has_moved` if it starts again, because its revision was replaced."""
         call.take_keys(self._keys)
+        call.call.key = min(call.keys)
         if has_moved:
             # The old revision had its first submission. Any later one is a resumption, which no queue refuses.
             list(call.submissions())

@@ -8,8 +8,11 @@ from scheduler_svc.core.config import Config, Limits
 from scheduler_svc.core.image_files import ImageFiles
 from scheduler_svc.core.replicas.base import AnyReplica, RequestT
 from scheduler_svc.core.request import End
+from scheduler_svc.core.tenants import Share, Tenant
 
 ReplicaT = TypeVar("ReplicaT", bound=AnyReplica)
+# However many tenants there are, the queue holds at most this many times its limits.
+MAX_FULLNESS = 2
 
 
 class NeverFitsError(Exception):
@@ -21,7 +24,7 @@ class QueueFullError(Exception):
 
 
 class BaseScheduler(ABC, Generic[RequestT, ReplicaT]):
-    # Each kind has a queue of its own, with `add`, `num_tokens`, a length and an order.
+    # Each kind has a queue of its own, with `add`, `shares`, `num_tokens`, `tokens_by_share`, a length and an order.
     waiting: Any
 
     def __init__(self, config: Config) -> None:
@@ -43,7 +46,8 @@ class BaseScheduler(ABC, Generic[RequestT, ReplicaT]):
             if self.replicas and not any(replica.can_serve(request) for replica in self.replicas.values()):
                 raise NeverFitsError(self._why_unservable(request, max(r.capacity for r in self.replicas.values())))
         if new:
-            self._check_room(len(new), sum(request.prompt_len + request.num_generated for request in new))
+            num_tokens = sum(request.prompt_len + request.num_generated for request in new)
+            self._check_room(new[0].call.tenant, len(new), num_tokens)
             self._check_room_for_images(new)
         for request in requests:
             if request.images:
@@ -99,7 +103,7 @@ class BaseScheduler(ABC, Generic[RequestT, ReplicaT]):
     def _servable(self, request: RequestT) -> bool:
         return any(replica.accepts(request) for replica in self.replicas.values())
 
-    def _check_room(self, num_new: int, num_tokens: int) -> None:
+    def _check_room(self, tenant: Tenant, num_new: int, num_tokens: int) -> None:
         max_requests = self.config.max_waiting_requests
         max_tokens = self.config.max_waiting_tokens
         if num_new > max_requests or num_tokens > max_tokens:
@@ -108,7 +112,15 @@ class BaseScheduler(ABC, Generic[RequestT, ReplicaT]):
                 f"{max_requests} requests and {max_tokens} tokens"
             )
         queue = self.waiting
-        if len(queue) + num_new > max_requests or queue.num_tokens + num_tokens > max_tokens:
+        fullness = max((len(queue) + num_new) / max_requests, (queue.num_tokens + num_tokens) / max_tokens)
+        if fullness <= 1:
+            return
+        # A tenant that fills the queue must not keep out one that is within an equal part of it.
+        share = queue.shares.by_name.get(tenant.name) or Share()
+        own_requests = share.num_waiting + num_new
+        own_tokens = queue.tokens_by_share[share] + num_tokens
+        num_tenants = len(queue.tokens_by_share) + (not share.num_waiting)
+        if max(own_requests / max_requests, own_tokens / max_tokens) > 1 / num_tenants or fullness > MAX_FULLNESS:
             raise QueueFullError(f"the queue is full: {len(queue)} requests of {queue.num_tokens} tokens are waiting")
 
     def _check_room_for_images(self, new: list[RequestT]) -> None:

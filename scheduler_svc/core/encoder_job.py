@@ -33,6 +33,7 @@ class EncoderJob(BaseRequest):
         self.todo = deque(index for index, length in enumerate(self.lengths) if length)
         self.num_unanswered = len(self.todo)
         self.capacity_needed = max(self.lengths)
+        self.timeline.num_prefilled_tokens = self.prompt_len - sum(self.lengths)
 
     @property
     def tokens_to_do(self) -> int:

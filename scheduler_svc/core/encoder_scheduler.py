@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 
 from scheduler_svc.core.base_scheduler import BaseScheduler
 from scheduler_svc.core.cache.kv_cache_manager import KvCacheManager
@@ -82,6 +84,8 @@ class EncoderScheduler(BaseScheduler[EncoderJob, EncoderReplica]):
                 job.timeline.num_prefill_chunks += 1
             news.setdefault(job, {})[index] = place
             job.num_unanswered -= 1
+            job.timeline.num_prefilled_tokens += job.lengths[index]
+            job.timeline.worker_seconds += seconds * job.lengths[index] / work.prefill_tokens
             job.suspects.pop(index, None)
             if place in errors:
                 self.finish(job, errors[place][0], now, f"input {index}: {errors[place][1]}")
@@ -96,7 +100,7 @@ class EncoderScheduler(BaseScheduler[EncoderJob, EncoderReplica]):
         limits = replica.limits
         num_tokens = 0
         seconds = 0.0
-        while len(plan.inputs) < limits.max_num_seqs and (job := self._next_for(replica)):
+        for job in islice(self.waiting.turns(partial(self._is_for, replica)), limits.max_num_seqs):
             length = job.lengths[job.todo[0]]
             num_tokens += length
             # A step of a fixed shape takes as long half empty as full.
@@ -116,19 +120,16 @@ class EncoderScheduler(BaseScheduler[EncoderJob, EncoderReplica]):
             job.timeline.worker = replica.id
             if job.timeline.scheduled is None:
                 job.timeline.scheduled = now
-        self.waiting.count_step()
+        self.waiting.count_step(plan.jobs)
         replica.in_flight.append(plan)
         replica.num_plans += 1
         return plan
 
-    def _next_for(self, replica: EncoderReplica) -> EncoderJob | None:
+    def _is_for(self, replica: EncoderReplica, job: EncoderJob) -> bool:
         """A worker that is leaving still finishes the jobs that have begun and that no other can take."""
-        for job in self.waiting:
-            if replica.accepts(job):
-                return job
-            if replica.can_serve(job) and job.timeline.scheduled is not None and not self._servable(job):
-                return job
-        return None
+        if replica.accepts(job):
+            return True
+        return replica.can_serve(job) and job.timeline.scheduled is not None and not self._servable(job)
 
     def _release(self, request: EncoderJob) -> None:
         self.waiting.remove(request)

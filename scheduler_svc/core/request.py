@@ -8,6 +8,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from scheduler_svc.core.config import Role
+from scheduler_svc.core.tenants import Call, Share, Tenant
 from scheduler_svc.core.timeline import Clocks, Timeline
 from steeple.common.blocks import BLOCK_SIZE
 
@@ -21,6 +22,7 @@ class End(Enum):
     STOP = auto()
     LENGTH = auto()
     ABORT = auto()
+    CANCELLED = auto()
     DEADLINE = auto()
     NO_WORKER = auto()
     INVALID = auto()
@@ -41,6 +43,9 @@ class ImageSpan(NamedTuple):
 class BaseRequest:
     """What a decoder's request and an encoder's job have in common."""
 
+    call: Call = field(default_factory=Call)
+    # Its tenant's, once it has been queued.
+    share: Share = field(default_factory=Share)
     priority: int = 0
     deadline: float | None = None
     end: End | None = None
@@ -65,6 +70,8 @@ class Request(BaseRequest):
     # It runs as far as its worker can hold, and then moves to a larger one if there is any.
     open_ended: bool = False
     cache_salt: str = ""
+    # The fingerprint of its LoRA adapter, if it has one.
+    adapter: str = ""
     # Prompt logprobs need every position computed.
     wants_prompt_logprobs: bool = False
 
@@ -118,8 +125,13 @@ class Request(BaseRequest):
         self.strikes = self.strikes + 1 if self.has_strikes else 1
         self.struck_at_len = len(self.tokens)
 
+    def count_running(self, count: int) -> None:
+        """1 when a worker takes it, and -1 when that lets it go."""
+        self.call.num_running += count
+        self.share.add_running(count)
+
     def block_hashes(self) -> list[bytes]:
-        """Prefix caching's keys, one for each full block. Each covers the salt, and every token and image so far."""
+        """Prefix caching's keys, one for each full block. Each covers the scope, the adapter and all before it."""
         hashes = self._hashes
         for start in range(len(hashes) * BLOCK_SIZE, len(self.tokens) - BLOCK_SIZE + 1, BLOCK_SIZE):
             hashes.append(self._hash(b"block:", start, start + BLOCK_SIZE))
@@ -148,7 +160,8 @@ class Request(BaseRequest):
         if start:
             parent = self._hashes[start // BLOCK_SIZE - 1]
         else:
-            parent = hashlib.sha256(b"salt:" + self.cache_salt.encode()).digest()
+            scope = cache_scope(self.call.tenant, self.cache_salt)
+            parent = hashlib.sha256(scope + _tagged(b"adapter", self.adapter.encode())).digest()
         block = self.tokens[start:end].tobytes()
         if self.images:
             block += self._extra_keys(start)
@@ -158,6 +171,12 @@ class Request(BaseRequest):
         """What the block from `start` depends on besides its tokens: the images that begin in it, and where."""
         own = (image for image in self.images if start <= image.start < start + BLOCK_SIZE)
         return b"".join(_tagged(b"image", bytes([image.start - start]) + image.hash) for image in own)
+
+
+def cache_scope(tenant: Tenant, salt: str) -> bytes:
+    """Only requests with the same scope share what is cached. It is empty for no tenant and no salt."""
+    owner = (b"group", tenant.cache_group) if tenant.cache_group else (b"tenant", tenant.name)
+    return b"".join(_tagged(tag, value.encode()) for tag, value in (owner, (b"salt", salt)) if value)
 
 
 def _tagged(tag: bytes, value: bytes) -> bytes:
@@ -192,6 +211,7 @@ class Sequence:
     num_computed: int  # Tokens that have keys and values.
     num_known: int  # Tokens of the prompt and the output.
     max_len: int
+    admitted_len: int
     # Its prefill is planned in full.
     decoding: bool = False
     # On a prefill worker: it gets no decodes, since it is to go on at another worker after its first token.

@@ -1,7 +1,8 @@
 """The decoders' scheduler, and its continuous batching: requests join and leave a worker's batch at every step."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
+from functools import partial
 from heapq import nsmallest
 from itertools import islice
 from typing import Protocol
@@ -12,10 +13,11 @@ from scheduler_svc.core.config import Config, Limits, Role
 from scheduler_svc.core.plan import Plan, RequestOutput, Result, TransferEnd
 from scheduler_svc.core.policies.interleaved import FixedShapeReplica, InterleavedPolicy
 from scheduler_svc.core.policies.mixed import MixedPolicy
+from scheduler_svc.core.queue.preemption import next_claimant, victim_for
 from scheduler_svc.core.queue.roles import can_hand_off
-from scheduler_svc.core.queue.routing import LOOKAHEAD, lanes_for, offers
+from scheduler_svc.core.queue.routing import LOOKAHEAD, offers
 from scheduler_svc.core.queue.waiting import Lane, WaitingQueue
-from scheduler_svc.core.replicas.admission import confirm_image, end_load
+from scheduler_svc.core.replicas.admission import Offers, confirm_image, end_load
 from scheduler_svc.core.replicas.decoder import Replica
 from scheduler_svc.core.replicas.suspects import blame
 from scheduler_svc.core.request import End, Request, Sequence
@@ -23,8 +25,8 @@ from scheduler_svc.core.timeline import Clocks
 
 
 class Policy(Protocol):
-    def fill(self, plan: Plan, offers: Iterator[Request]) -> None:
-        """Adds rows to the plan, admitting from `offers`: the requests that routing has for this worker, in order."""
+    def fill(self, plan: Plan, offers: Offers) -> None:
+        """Adds rows to the plan, admitting from `offers`."""
 
 
 class Scheduler(BaseScheduler[Request, Replica]):
@@ -52,11 +54,16 @@ class Scheduler(BaseScheduler[Request, Replica]):
         super().drain(replica)
         self._fleet_changed()
 
+    def set_adapters(self, replica: Replica, fingerprints: Collection[str]) -> None:
+        replica.adapters = set(fingerprints)
+        self._fleet_changed()
+
     def remove_worker(self, replica: Replica, now: float) -> list[Request]:
         del self.replicas[replica.id], self._policies[replica]
         self._fleet_changed()
         for request in replica.requests:
             request.sequence = request.preparation = None
+            request.count_running(-1)
             request.displaced = True
             request.timeline.num_migrations += 1
             request.timeline.end_wait(now)
@@ -91,7 +98,9 @@ class Scheduler(BaseScheduler[Request, Replica]):
             replica.cache.keep_prefixes(islice(self.waiting, LOOKAHEAD))
             replica.cache.keep_prefixes(preparation.request for preparation in replica.preparations)
         plan = Plan(replica.num_plans + 1, now)
-        self._policies[replica].fill(plan, offers(replica, self.replicas.values(), self.waiting))
+        self._preempt_for_fairness(replica)
+        replica.is_short_of_blocks = False
+        self._policies[replica].fill(plan, partial(offers, replica, self.replicas.values(), self.waiting))
         for request in replica.taken:
             self.waiting.remove(request, admitted=True)
         for request in replica.returned:
@@ -103,7 +112,7 @@ class Scheduler(BaseScheduler[Request, Replica]):
         if replica.handoffs:
             replica.order_handoffs(plan)
         if replica.is_idle:
-            self._declined.add(lanes_for(replica, self.waiting))
+            self._declined.add(self.waiting.lanes_for(replica))
         # Releases, and asking after grammars, ride along with the next step if there is going to be one.
         has_news = not replica.in_flight and (replica.releases or replica.preparations.compiling)
         has_images = plan.encode_seconds or plan.images or plan.image_releases
@@ -137,14 +146,16 @@ class Scheduler(BaseScheduler[Request, Replica]):
         outputs = self._end_encodings(replica, result, now) if result.encoded else []
         sampled = enumerate(yields)
         places = range(0)
+        seconds_per_token = result.seconds / (sum(plan.counts) or 1)
         for row, sequence in enumerate(plan.sequences):
             index, num_tokens = next(sampled) if plan.samples[row] else (-1, 0)
             places = range(places.stop, places.stop + num_tokens)
             request = sequence.request
+            request.timeline.worker_seconds += seconds_per_token * plan.counts[row]
             if request.sequence is not sequence:
                 continue  # It ended or was preempted after this plan left.
             if row >= plan.num_decodes:
-                request.timeline.num_prefill_chunks += 1
+                replica.count_chunk(request, plan.starts[row] + plan.counts[row])
             if not plan.samples[row]:
                 replica.cache.cache_blocks(sequence, plan.starts[row] + plan.counts[row])
                 continue
@@ -181,7 +192,8 @@ class Scheduler(BaseScheduler[Request, Replica]):
             self.waiting.remove(request)
 
     def _stranded(self) -> set[Request]:
-        return {request for lane in self.waiting.lanes if not self._servable(lane.oldest) for request in lane.ranked}
+        lanes = [lane for lane in self.waiting.lanes if not self.waiting.is_servable(lane)]
+        return set(self.waiting.in_order(lanes, len(self.waiting)))
 
     def _fleet_changed(self) -> None:
         self.waiting.fleet_changed(self.replicas.values())
@@ -191,7 +203,7 @@ class Scheduler(BaseScheduler[Request, Replica]):
         """What one idle worker has passed over, another would too, unless routing left it to that very worker."""
         if not self.waiting:
             return False
-        return idle in self.waiting.preferred_worker.values() or lanes_for(idle, self.waiting) not in self._declined
+        return idle in self.waiting.preferred_worker.values() or self.waiting.lanes_for(idle) not in self._declined
 
     def _end_encodings(self, replica: Replica, result: Result, now: float) -> list[RequestOutput]:
         """An image that failed ends the requests that were waiting for it, and no others."""
@@ -245,7 +257,8 @@ class Scheduler(BaseScheduler[Request, Replica]):
         return RequestOutput(request, new, places.start)
 
     def _can_hand_off(self, replica: Replica, request: Request) -> bool:
-        return self.config.prefix_caching and can_hand_off(request, replica, self.replicas.values(), self.waiting)
+        fleet = self.replicas.values()
+        return self.config.prefix_caching and can_hand_off(request, replica, fleet, self.waiting.num_handed_off)
 
     def _begin_handoff(self, replica: Replica, sequence: Sequence) -> None:
         if self._can_hand_off(replica, sequence.request):
@@ -283,10 +296,23 @@ class Scheduler(BaseScheduler[Request, Replica]):
             "that a worker can hold"
         )
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt_for_fairness(self, replica: Replica) -> None:
+        """A full worker takes the requests that should not wait for its own to end, and makes room for them."""
+        if not (self.waiting or replica.preparations.ready):
+            return
+        while replica.is_full and (claimant := next_claimant(replica, self.replicas.values(), self.waiting)):
+            while not replica.can_start(claimant):
+                if (victim := victim_for(claimant, replica, self.waiting)) is None:
+                    return
+                self._preempt(victim, waits_its_turn=victim.request.call.num_running > 1)
+            if not claimant.preparation:
+                replica.preparations.put(replica.take(claimant), replica.preparations.ready)
+                self.waiting.remove(replica.taken.pop(), admitted=True)
+
+    def _preempt(self, sequence: Sequence, waits_its_turn: bool = False) -> None:
         """Preemption by recomputation: the request gives up its blocks, and keeps its tokens in the queue."""
         replica = self.replicas[sequence.worker]
         replica.release(sequence)
         replica.totals.num_preemptions += 1
         sequence.request.timeline.num_preemptions += 1
-        self.waiting.add(sequence.request)
+        self.waiting.add(sequence.request, waits_its_turn)

@@ -35,8 +35,12 @@ class Timeline:
     ended: float | None = None
     interrupted: float = 0.0
     stalled: float = 0.0
+    # Its part of its workers' steps.
+    worker_seconds: float = 0.0
     worker: str | None = None
     has_store: bool = False
+    # How far into its prompt any worker has come.
+    num_prefilled_tokens: int = 0
     num_cached_tokens: int = 0
     num_restored_tokens: int = 0
     num_recomputed_tokens: int = 0
@@ -102,4 +106,5 @@ class Timeline:
             "prefill_interrupt_seconds": None if decode is None else self.interrupted,
             "stalled_time_seconds": None if decode is None else self.stalled,
             "decode_only_itl_seconds": undisturbed,
+            "worker_time_seconds": self.worker_seconds,
         }

@@ -6,6 +6,7 @@ from time import monotonic
 from typing import Generic
 
 from scheduler_svc.core.base_scheduler import BaseScheduler, NeverFitsError, QueueFullError, ReplicaT
+from scheduler_svc.core.quotas import Quotas, RateLimitError
 from scheduler_svc.core.replicas.base import RequestT
 from scheduler_svc.core.request import End
 from scheduler_svc.dispatch.session import IMAGE_HASH_BYTES, GatewaySession, RequestContext
@@ -24,6 +25,7 @@ FINISH_REASONS = {
 }
 ERRORS = {
     End.DEADLINE: errors.DeadlineExceededError,
+    End.CANCELLED: errors.CancelledError,
     End.NO_WORKER: errors.UnavailableError,
     End.INVALID: errors.InvalidRequestError,
     End.FAILED: errors.InternalError,
@@ -37,10 +39,13 @@ PlanQueue = asyncio.Queue[worker_pb2.ExecuteRequest | None]
 class BaseDispatcher(ABC, Generic[RequestT, ReplicaT]):
     """Serves one revision of a model. Nothing here waits, so no peer can hold up another."""
 
-    def __init__(self, core: BaseScheduler[RequestT, ReplicaT], recorder: Recorder, model: str, revision: str) -> None:
+    def __init__(
+        self, core: BaseScheduler[RequestT, ReplicaT], quotas: Quotas, recorder: Recorder, model: str, revision: str
+    ) -> None:
         self.core: BaseScheduler[RequestT, ReplicaT] = core
         self.contexts: dict[RequestT, RequestContext] = {}
         self.plan_queues: dict[ReplicaT, PlanQueue] = {}
+        self._quotas = quotas
         self._recorder = recorder
         self._model = model
         self._revision = revision
@@ -58,7 +63,7 @@ class BaseDispatcher(ABC, Generic[RequestT, ReplicaT]):
 
     @abstractmethod
     def complete(self, replica: ReplicaT, response: worker_pb2.ExecuteResponse) -> None:
-        """Applies the result of the worker's oldest plan, or news of its KV store."""
+        """Applies the result of the worker's oldest plan, or news of its KV store or its adapters."""
 
     def dispatch(self) -> None:
         """Sends plans, and ends the streams of the draining workers that may leave."""
@@ -95,6 +100,10 @@ class BaseDispatcher(ABC, Generic[RequestT, ReplicaT]):
             self.core.finish(request, end, last_token)
             self._close(request, session.update(ending.key), end, ending.num_tokens)
 
+    def cancel(self, request: RequestT) -> None:
+        self.core.finish(request, End.CANCELLED, monotonic(), "the request was cancelled, by its tenant or an admin")
+        self._close_all([request])
+
     def end_session(self, session: GatewaySession) -> None:
         now = monotonic()
         for request, context in self.contexts.items():
@@ -107,18 +116,38 @@ class BaseDispatcher(ABC, Generic[RequestT, ReplicaT]):
             self._close(request, pb.Update())
 
     def _admit(self, contexts: dict[RequestT, RequestContext], to_queue: list[RequestT]) -> None:
+        """They are of one call. If a scheduler has had it before, it is neither refused nor charged again."""
+        now = monotonic()
+        first = next(iter(contexts))
+        tenant = first.call.tenant
+        is_new = not first.timeline.num_migrations
+        num_tokens = sum(request.prompt_len for request, context in contexts.items() if is_new and not context.choice)
         try:
+            if is_new:
+                self._quotas.check(tenant, num_tokens, now)
             self.core.submit(to_queue)
-        except (NeverFitsError, QueueFullError) as error:
-            refusal = errors.OverloadedError if isinstance(error, QueueFullError) else errors.InvalidRequestError
-            for context in contexts.values():
-                _fail(context.session.update(context.key), refusal(error))
+        except (NeverFitsError, QueueFullError, RateLimitError) as error:
+            self._refuse(contexts, error)
             return
+        self._quotas.open(first.call, len(contexts), now)
+        self._quotas.charge(tenant, num_tokens, now)
+        self._recorder.metrics.watch_tenant(tenant.name)
         for request, context in contexts.items():
             if earlier := self._by_key.get(context.key):
                 self._drop(earlier)
             self._by_key[context.key] = request
             self.contexts[request] = context
+
+    def _refuse(self, contexts: dict[RequestT, RequestContext], error: Exception) -> None:
+        refusal = errors.InvalidRequestError if isinstance(error, NeverFitsError) else errors.OverloadedError
+        if refusal is errors.OverloadedError:
+            self._recorder.metrics.count_refusal(next(iter(contexts)).call.tenant.name)
+        for context in contexts.values():
+            update = context.session.update(context.key)
+            _fail(update, refusal(error))
+            if isinstance(error, RateLimitError):
+                update.retry_after_seconds = error.retry_after
+                update.rate_limits.update(error.headers)
 
     def _close_all(self, requests: list[RequestT]) -> None:
         for request in requests:
@@ -130,8 +159,16 @@ class BaseDispatcher(ABC, Generic[RequestT, ReplicaT]):
         context = self._forget(request)
         end = end or request.end
         assert end is not None
-        labels = Labels(trace_id_of(context.traceparent), context.key, context.attempt, self._model, self._revision)
-        record = timing_record(request, end, num_tokens or request.num_generated, labels)
+        labels = Labels(
+            trace_id_of(context.traceparent),
+            context.key,
+            context.attempt,
+            self._model,
+            self._revision,
+            context.adapter_name,
+            context.choice,
+        )
+        record = timing_record(request, end, 0 if context.prompt_only else num_tokens or request.num_generated, labels)
         self._recorder.write(record, request.timeline, context.traceparent)
         update.timings.CopyFrom(public.Timings(**record))
         if end in ERRORS:
@@ -149,6 +186,7 @@ class BaseDispatcher(ABC, Generic[RequestT, ReplicaT]):
         context = self.contexts.pop(request)
         del self._by_key[context.key]
         self._orphans.pop(request, None)
+        self._quotas.close(request.call)
         return context
 
 

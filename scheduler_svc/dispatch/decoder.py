@@ -4,10 +4,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 from time import monotonic
 
+from scheduler_svc.core.adapters import Adapter
 from scheduler_svc.core.plan import CachedBlocks, RequestOutput, Result, TransferEnd
+from scheduler_svc.core.quotas import Quotas
 from scheduler_svc.core.replicas.decoder import Replica
 from scheduler_svc.core.request import End, Request
 from scheduler_svc.core.scheduler import Scheduler
+from scheduler_svc.dispatch.adapters import WorkerAdapters
 from scheduler_svc.dispatch.base import ERRORS, FINISH_REASONS, BaseDispatcher, parse_errors, parse_failure
 from scheduler_svc.dispatch.plan_serializer import PlanSerializer
 from scheduler_svc.dispatch.session import GatewaySession, unpack_requests
@@ -21,17 +24,32 @@ from steeple.v1 import worker_pb2
 class Dispatcher(BaseDispatcher[Request, Replica]):
     core: Scheduler
 
-    def __init__(self, core: Scheduler, recorder: Recorder, model: str, revision: str) -> None:
-        super().__init__(core, recorder, model, revision)
+    def __init__(self, core: Scheduler, quotas: Quotas, recorder: Recorder, model: str, revision: str) -> None:
+        super().__init__(core, quotas, recorder, model, revision)
+        self.adapters: dict[Replica, WorkerAdapters] = {}
         self._serializers: dict[Replica, PlanSerializer] = defaultdict(lambda: PlanSerializer(self.contexts))
 
     def connect(self, replica: Replica, listing: worker_pb2.CacheListing) -> None:
         super().connect(replica, listing)
         adopt_listing(replica, listing)
+        self.adapters[replica] = WorkerAdapters(replica.id, listing.adapters, self.plan_queues[replica].put_nowait)
+        self.core.set_adapters(replica, self.adapters[replica].held)
 
     def disconnect(self, replica: Replica) -> None:
         self._serializers.pop(replica, None)
+        del self.adapters[replica]
         super().disconnect(replica)
+
+    def follow_adapters(self, served: list[Adapter]) -> None:
+        """Has each worker read those that it lacks, and drop the others once no request has them."""
+        now = monotonic()
+        in_use = {adapter.fingerprint for adapter in served}
+        if any(worker.held - in_use for worker in self.adapters.values()):
+            in_use.update(request.adapter for request in self.contexts)
+        for replica, worker in self.adapters.items():
+            worker.load_missing(served, now)
+            if worker.release_unused(in_use, now):
+                self.core.set_adapters(replica, worker.held)
 
     def submit(self, session: GatewaySession, call: pb.Call) -> None:
         contexts = unpack_requests(call, session, monotonic())
@@ -47,6 +65,10 @@ class Dispatcher(BaseDispatcher[Request, Replica]):
         if response.HasField("store"):
             apply_store_news(self.core, replica, response.store, monotonic())
             return
+        if response.HasField("adapter"):
+            self.adapters[replica].receive(response.adapter, monotonic())
+            self.core.set_adapters(replica, self.adapters[replica].held)
+            return
         details = dict(response.details)
         result = parse_result(response)
         now = monotonic()
@@ -58,6 +80,8 @@ class Dispatcher(BaseDispatcher[Request, Replica]):
     def _deliver(self, outputs: list[RequestOutput], details: Mapping[int, worker_pb2.TokenDetail]) -> None:
         for request, token_ids, first in outputs:
             context = self.contexts[request]
+            if request.call.tenant.tokens_per_minute:
+                self._quotas.charge(request.call.tenant, len(token_ids), monotonic())
             update = None
             for position, token_id in enumerate(token_ids, first):
                 update = context.session.update(context.key, details.get(position) if details else None)

@@ -5,11 +5,14 @@ import hashlib
 from array import array
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from weakref import WeakValueDictionary
 
 from scheduler_svc.core.encoder_job import EncoderJob
-from scheduler_svc.core.request import ImageSpan, Request
+from scheduler_svc.core.request import ImageSpan, Request, cache_scope
+from scheduler_svc.core.tenants import Call, Tenant
 from scheduler_svc.core.timeline import Timeline
+from steeple.results import fields_of
 from steeple.v1 import scheduler_pb2 as pb
 from steeple.v1.worker_pb2 import EncoderInput, Sampling, TokenDetail
 
@@ -19,7 +22,7 @@ MAX_PENDING_BYTES = 64 << 20
 # A message is closed at either size, far below what the link takes. The gateway serves its clients between two.
 UPDATES_PER_MESSAGE = 1024
 BYTES_PER_MESSAGE = 1 << 20
-# A gateway names an image by this many bytes. The core's name for it may go on with a salt's.
+# A gateway names an image by this many bytes. The core's name for it may go on with a hash of its cache scope.
 IMAGE_HASH_BYTES = hashlib.sha256().digest_size
 
 
@@ -37,6 +40,12 @@ class GatewaySession:
         # The revisions that it has been told of, and those that are yet to be sent, each in a message of its own.
         self._told: set[str] = set()
         self._untold: deque[pb.Model] = deque()
+        self._calls: WeakValueDictionary[int, Call] = WeakValueDictionary()
+
+    def call_of(self, message: pb.Call) -> Call:
+        """One object for all the messages of a call."""
+        tenant = Tenant(**fields_of(message.tenant)) if message.HasField("tenant") else Tenant()
+        return self._calls.setdefault(message.key, Call(tenant))
 
     def update(self, key: int, detail: TokenDetail | None = None) -> pb.Update:
         """A new entry in the outbox, to be filled in before the next one is made."""
@@ -98,6 +107,11 @@ class RequestContext:
     attempt: int = 0
     # Only a call to an encoder has these.
     inputs: Sequence[EncoderInput] = ()
+    # The request's id without any suffix, and which of its prompt's choices it is.
+    call_id: str = ""
+    choice: int = 0
+    adapter_name: str = ""
+    prompt_only: bool = False
 
 
 def unpack_requests(call: pb.Call, session: GatewaySession, now: float) -> dict[Request, RequestContext]:
@@ -107,10 +121,14 @@ def unpack_requests(call: pb.Call, session: GatewaySession, now: float) -> dict[
     # Each read of a protobuf field makes a new object.
     stop_token_ids = frozenset(sampling.stop_token_ids)
     cache_salt = call.cache_salt
-    traceparent = call.traceparent
     grammar = sampling.grammar
-    # A salt keeps cached features apart as it does blocks, or the time to an answer would tell who has sent an image.
-    suffix = hashlib.sha256(cache_salt.encode()).digest() if cache_salt else b""
+    adapter = call.adapter.fingerprint
+    owner = session.call_of(call)
+    shared = RequestContext(session, 0, sampling, call.awaits_ending, call.traceparent, call_id=call.request_id)
+    shared = replace(shared, adapter_name=call.adapter.name, prompt_only=call.prompt_only)
+    # A scope keeps cached features apart as it does blocks, or the time to an answer would tell who has sent an image.
+    scope = cache_scope(owner.tenant, cache_salt)
+    suffix = hashlib.sha256(scope).digest() if scope else b""
     image_files = {file.hash + suffix: file.data for file in call.images}
     contexts = {}
     for prompt in call.prompts:
@@ -125,17 +143,20 @@ def unpack_requests(call: pb.Call, session: GatewaySession, now: float) -> dict[
                 _timeline(choice, call.waited_seconds, now),
                 stop_token_ids=stop_token_ids,
                 open_ended=call.open_ended,
+                call=owner,
                 priority=call.priority,
                 cache_salt=cache_salt,
+                adapter=adapter,
                 grammar=grammar,
                 wants_prompt_logprobs=choice.wants_prompt_logprobs,
                 deadline=_deadline(choice, now),
                 images=images,
                 image_files=image_files,
             )
-            contexts[request] = RequestContext(
-                session, choice.key, sampling, call.awaits_ending, traceparent, choice.seed, choice.resumption.count
-            )
+            if choice.output_ids:
+                request.timeline.num_prefilled_tokens = len(prompt_ids)
+            attempt = choice.resumption.count
+            contexts[request] = replace(shared, key=choice.key, seed=choice.seed, attempt=attempt, choice=choice.choice)
     return contexts
 
 
@@ -144,11 +165,18 @@ def unpack_job(call: pb.Call, session: GatewaySession, now: float) -> tuple[Enco
     inputs = call.job.inputs
     lengths = [len(each.token_ids) for each in inputs]
     timeline = _timeline(submission, call.waited_seconds, now)
-    deadline = _deadline(submission, now)
-    job = EncoderJob(call.request_id, lengths, call.job.num_tokens, timeline, priority=call.priority, deadline=deadline)
+    job = EncoderJob(
+        call.request_id,
+        lengths,
+        call.job.num_tokens,
+        timeline,
+        call=session.call_of(call),
+        priority=call.priority,
+        deadline=_deadline(submission, now),
+    )
     attempt = submission.resumption.count
     return job, RequestContext(
-        session, submission.key, call.sampling, False, call.traceparent, attempt=attempt, inputs=inputs
+        session, submission.key, call.sampling, False, call.traceparent, attempt=attempt, inputs=inputs, call_id=job.id
     )
 
 

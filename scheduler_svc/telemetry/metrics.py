@@ -1,6 +1,8 @@
 """The scheduler's Prometheus metrics. Gauges and counters are read off the cores when scraped, so steps pay nothing."""
 
+import collections
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
@@ -48,6 +50,15 @@ PER_WORKER: list[tuple[str, str, Callable[[AnyReplica], int]]] = [
     ("dropped_store_writes_total", "Those that were reused first.", lambda r: r.totals.dropped_store_writes),
     ("store_errors_total", "The KV store's failures, delays and damaged entries.", lambda r: r.totals.store_errors),
 ]
+# Name, help, and its field of the timing record. Those of a prompt count only with its first choice.
+PER_TENANT_PROMPT = [
+    ("prompt_tokens", "Prompt tokens, computed or cached.", "num_prefilled_tokens"),
+    ("cached_tokens", "Those that the prefix cache saved.", "num_cached_tokens"),
+]
+PER_TENANT_CHOICE = [
+    ("generated_tokens", "Tokens generated.", "num_generation_tokens"),
+    ("worker_seconds", "Its part of the workers' steps.", "worker_time_seconds"),
+]
 
 
 class Metrics:
@@ -60,6 +71,12 @@ class Metrics:
             name: Histogram(f"steeple_{name}", "From the timing record.", ["model"], buckets=BUCKETS, registry=registry)
             for name in (*DURATIONS, TTFT)
         }
+        counter = partial(Counter, labelnames=["tenant"], namespace="steeple_tenant", registry=registry)
+        self._prompts = counter("requests", "Prompts ended.")
+        self._refusals = counter("refusals", "Calls refused by the tenant's limits or a full queue.")
+        self._per_prompt = {field: counter(name, text) for name, text, field in PER_TENANT_PROMPT}
+        self._per_choice = {field: counter(name, text) for name, text, field in PER_TENANT_CHOICE}
+        self._tenants: set[str] = set()
         registry.register(self)  # type: ignore[arg-type, unused-ignore]
 
     def watch(self, core: AnyScheduler, model: str) -> None:
@@ -73,6 +90,15 @@ class Metrics:
     def forget(self, core: AnyScheduler) -> None:
         del self._models[core]
 
+    def watch_tenant(self, tenant: str) -> None:
+        if tenant not in self._tenants:
+            self._tenants.add(tenant)
+            for metric in (self._prompts, self._refusals, *self._per_prompt.values(), *self._per_choice.values()):
+                metric.labels(tenant)
+
+    def count_refusal(self, tenant: str) -> None:
+        self._refusals.labels(tenant).inc()
+
     def observe(self, record: dict[str, Any]) -> None:
         model = record["model"] or ""
         self._finished.labels(model, record["finish_reason"]).inc()
@@ -82,6 +108,13 @@ class Metrics:
         if record["num_generation_tokens"]:
             self._histograms[TTFT].labels(model).observe(sum(record[f"{name}_seconds"] or 0 for name in TTFT_PHASES))
         self._recomputed.labels(model).inc(record["num_recomputed_tokens"])
+        tenant = record["tenant"] or ""
+        usage = self._per_choice
+        if not record["choice"]:
+            self._prompts.labels(tenant).inc()
+            usage = usage | self._per_prompt
+        for field, counter in usage.items():
+            counter.labels(tenant).inc(record[field])
 
     def collect(self) -> Iterator[Metric]:
         """Runs on the scraper's thread, so it copies what it iterates over."""
@@ -102,3 +135,17 @@ class Metrics:
                 for worker, replica in core.replicas.copy().items():
                     family.add_metric([model, worker], read(replica))
             yield family
+        yield from self._tenant_gauges([core for core, _ in cores])
+
+    def _tenant_gauges(self, cores: list[AnyScheduler]) -> Iterator[Metric]:
+        running = collections.Counter[str]()
+        waiting = collections.Counter[str]()
+        for core in cores:
+            requests = {request for replica in core.replicas.copy().values() for request in replica.requests}
+            running.update(request.call.tenant.name for request in requests)
+            waiting.update({name: share.num_waiting for name, share in core.waiting.shares.by_name.copy().items()})
+        for name, counts in (("running", running), ("waiting", waiting)):
+            gauge = GaugeMetricFamily(f"steeple_tenant_{name}_requests", f"Its {name} requests.", labels=["tenant"])
+            for tenant in self._tenants.copy():
+                gauge.add_metric([tenant], counts[tenant])
+            yield gauge

@@ -19,7 +19,7 @@ log = structlog.get_logger()
 SCHEMA_VERSION = 1
 FILE_NAME = "request_metrics.jsonl"
 # Any other end is an "error".
-REASONS = {End.STOP: "stop", End.LENGTH: "length", End.ABORT: "abort", End.DEADLINE: "abort"}
+REASONS = {End.STOP: "stop", End.LENGTH: "length", End.ABORT: "abort", End.DEADLINE: "abort", End.CANCELLED: "abort"}
 
 
 class Labels(NamedTuple):
@@ -30,6 +30,8 @@ class Labels(NamedTuple):
     attempt: int
     model: str
     revision: str
+    adapter: str = ""
+    choice: int = 0
 
 
 def timing_record(request: Request | EncoderJob, end: End, num_generated: int, labels: Labels) -> dict[str, Any]:
@@ -60,6 +62,10 @@ def timing_record(request: Request | EncoderJob, end: End, num_generated: int, l
         "num_restored_tokens": timeline.num_restored_tokens,
         "restore_seconds": timeline.seconds_in(Phase.RESTORE) if timeline.has_store else None,
         "num_recomputed_tokens": timeline.num_recomputed_tokens,
+        "tenant": request.call.tenant.name or None,
+        "adapter": labels.adapter or None,
+        "num_prefilled_tokens": timeline.num_prefilled_tokens,
+        "choice": labels.choice,
     }
 
 

@@ -4,7 +4,8 @@ import hmac
 import inspect
 import ipaddress
 import socket
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from typing import Any
 
 import grpc
@@ -18,6 +19,7 @@ from steeple.common.ports import free_port, join_address
 from steeple.common.probes import Probes
 from steeple.common.settings import ServiceSettings, StartupError
 from steeple.connection import MAX_IMAGES_BYTES, MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, open_channel, transport_options
+from steeple.errors import SteepleError, trailing_metadata
 
 log = structlog.get_logger()
 
@@ -37,13 +39,17 @@ class Server:
         settings: ServiceSettings,
         port: int,
         service: ServiceDescriptor,
-        *credentials: str | None,
+        secret: str | None = None,
+        *,
         public: bool = False,
+        has_keys: bool = False,
         probes: Probes | None = None,
         receive: Receive | None = None,
     ) -> None:
-        """Callers must show one of the credentials, if there is any. `probes` may have been opened earlier."""
-        secrets = [secret for secret in credentials if secret]
+        """Callers must show the secret, if any. A service that `has_keys` checks those itself, in `receive`.
+
+        `probes` may have been opened earlier.
+        """
         options = transport_options(*((30, 30) if public else (PING_SECONDS, PING_TIMEOUT_SECONDS))) | {
             "grpc.so_reuseport": 0,
             "grpc.keepalive_permit_without_calls": 1,
@@ -54,7 +60,7 @@ class Server:
             "grpc.server.max_pending_requests_hard_limit": 30_000,
         }
         self._name = service.full_name
-        guards = [_RequireSecret(self._name, secrets)] if secrets else []
+        guards = [_RequireSecret(self._name, secret)] if secret else []
         self.grpc = grpc.aio.server(
             options=list(options.items()), interceptors=[*guards, _RefuseMalformed(self._name, receive)]
         )
@@ -63,7 +69,7 @@ class Server:
         _add_reflection(self.grpc, [self._name, health.SERVICE_NAME, reflection.SERVICE_NAME])
         self.port = _bind(self.grpc, settings, port)
         self._probes = probes or Probes(settings)
-        if not (secrets or settings.tls_mutual or is_loopback(settings.host)):
+        if not (secret or has_keys or settings.tls_mutual or is_loopback(settings.host)):
             log.warning(
                 "LISTENING BEYOND LOOPBACK WITHOUT CREDENTIALS: anyone who can reach this port can use it",
                 address=join_address(settings.host, self.port),
@@ -111,25 +117,34 @@ def is_loopback(host: str) -> bool:
     return all(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(host, None))
 
 
-def bearer_matches(header: str | bytes | None, secrets: Sequence[str]) -> bool:
+def bearer_token(header: str | bytes | None) -> bytes:
+    """Empty if the authorization header has none."""
     scheme, _, token = (header.encode() if isinstance(header, str) else header or b"").partition(b" ")
-    return scheme.lower() == b"bearer" and any(hmac.compare_digest(token, secret.encode()) for secret in secrets)
+    return token if scheme.lower() == b"bearer" else b""
+
+
+@asynccontextmanager
+async def errors_as_status(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except SteepleError as error:
+        await context.abort(error.code, str(error)[:1000], trailing_metadata(error))
 
 
 class _RequireSecret(grpc.aio.ServerInterceptor):
     """Guards one service. Health and reflection stay open, for probes."""
 
-    def __init__(self, service: str, secrets: Sequence[str]) -> None:
+    def __init__(self, service: str, secret: str) -> None:
         self._prefix = f"/{service}/"
-        self._secrets = secrets
+        self._secret = secret.encode()
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
-        header = dict(details.invocation_metadata).get("authorization")
-        if not details.method.startswith(self._prefix) or bearer_matches(header, self._secrets):
+        token = bearer_token(dict(details.invocation_metadata).get("authorization"))
+        if not details.method.startswith(self._prefix) or hmac.compare_digest(token, self._secret):
             return await continuation(details)
 
         async def refuse(requests: Any, context: Context) -> None:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the API key or internal token is missing or wrong")
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the internal token is missing or wrong")
 
         return grpc.stream_stream_rpc_method_handler(refuse)
 

@@ -28,7 +28,7 @@ def shutdown_event() -> asyncio.Event:
 
 
 async def wait_until(condition: Callable[[], object], timeout: float) -> bool:
-    """Polls, so it is for start-up and shutdown only."""
+    """Polls, so it is only for what is rare, such as start-up and shutdown."""
     deadline = asyncio.get_running_loop().time() + timeout
     while not condition() and asyncio.get_running_loop().time() < deadline:
         await asyncio.sleep(0.02)

@@ -49,13 +49,15 @@ async def _answer(session: aiohttp.ClientSession, url: str, line: InputLine) -> 
     pauses = list(RETRY_PAUSES)
     while True:
         try:
-            output = await _post(session, url, line)
+            output, is_final = await _post(session, url, line)
+            if is_final:
+                return output
         except aiohttp.ClientError as error:
             if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError) and not pauses:
                 raise  # Every other line would fail too.
             output = Output.failure(line, "connection_error", str(error))
         status = output.response and output.response.status_code
-        if status == 429:  # The queue is full, perhaps of this batch's own requests.
+        if status == 429:  # The queue is full or a limit is reached, perhaps by this batch's own requests.
             await asyncio.sleep(RETRY_PAUSES[0])
         elif status in (None, 502, 503) and pauses:
             await asyncio.sleep(pauses.pop(0))
@@ -63,11 +65,16 @@ async def _answer(session: aiohttp.ClientSession, url: str, line: InputLine) -> 
             return output
 
 
-async def _post(session: aiohttp.ClientSession, url: str, line: InputLine) -> Output:
+async def _post(session: aiohttp.ClientSession, url: str, line: InputLine) -> tuple[Output, bool]:
+    """Also whether the gateway says that trying again cannot help."""
     async with session.post(url + line.url, data=line.body, allow_redirects=False) as reply:
         content = await reply.read()
     if reply.status == 401:
         raise click.ClickException(f"{url} refused the key; give the gateway's with --api-key")
+    return _output(line, reply, content), reply.headers.get("x-should-retry") == "false"
+
+
+def _output(line: InputLine, reply: aiohttp.ClientResponse, content: bytes) -> Output:
     try:
         # In TEI's shape, /embed and /rerank answer with an array.
         body: Any = msgspec.json.decode(content, type=dict[str, Any] | list[Any])

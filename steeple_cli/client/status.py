@@ -2,10 +2,11 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import click
 from rich.console import Console, Group
@@ -14,7 +15,6 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from steeple import (
-    Client,
     DeadlineExceededError,
     ModelKind,
     ModelNotFoundError,
@@ -26,6 +26,8 @@ from steeple import (
 )
 from steeple_cli.client.connecting import ClientSettings, connected, harmless, model_option
 from steeple_cli.flags import parameters
+
+T = TypeVar("T")
 
 # A frozen gateway must not pass for an idle one.
 WATCH_TIMEOUT_SECONDS = 5
@@ -41,31 +43,32 @@ STORE_COLUMNS = {
 
 @click.command(params=parameters(ClientSettings))
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, one line a second.")
-@click.option("--watch", is_flag=True, help="Refresh every second until Ctrl-C.")
+@click.option("--watch", "watches", is_flag=True, help="Refresh every second until Ctrl-C.")
 @model_option
-def status(as_json: bool, watch: bool, model: str | None, **values: Any) -> None:
+def status(as_json: bool, watches: bool, model: str | None, **values: Any) -> None:
     """Show the models, their queues and the workers."""
     console = Console()
     with connected(values) as client, suppress(KeyboardInterrupt):
         timeout = values["timeout"] or WATCH_TIMEOUT_SECONDS
-        readings = _watch(client, model, timeout) if watch else [client.status(model=model)]
-        if watch and console.is_terminal and not as_json:
+        read = partial(client.status, model=model)
+        readings = watch(partial(read, timeout=timeout), timeout) if watches else [read()]
+        if watches and console.is_terminal and not as_json:
             with Live(console=console, auto_refresh=False) as live:
                 for reading in readings:
-                    live.update(_view(reading), refresh=True)
+                    live.update(status_view(reading), refresh=True)
         else:
             for reading in readings:
                 if as_json:
                     click.echo(json.dumps(asdict(reading) if isinstance(reading, Status) else {"error": str(reading)}))
                 else:
-                    console.print(_view(reading))
+                    console.print(status_view(reading))
 
 
-def _watch(client: Client, model: str | None, timeout: float) -> Iterator[Status | SteepleError]:
-    """Carries on through an outage, which is when people watch."""
+def watch(read: Callable[[], T], timeout: float) -> Iterator[T | SteepleError]:
+    """A reading each second. It carries on through an outage, which is when people watch."""
     while True:
         try:
-            yield client.status(model=model, timeout=timeout)
+            yield read()
         except (UnavailableError, ModelNotFoundError) as error:
             yield error
         except DeadlineExceededError:
@@ -73,7 +76,7 @@ def _watch(client: Client, model: str | None, timeout: float) -> Iterator[Status
         time.sleep(1)
 
 
-def _view(status: Status | SteepleError) -> Group:
+def status_view(status: Status | SteepleError) -> Group:
     if isinstance(status, SteepleError):
         return Group(Text(harmless(str(status))))
     if not status.has_scheduler:
@@ -81,14 +84,24 @@ def _view(status: Status | SteepleError) -> Group:
     if not status.models:
         return Group(Text(f"no model yet: not ready, {status.num_waiting} waiting"))
     parts: list[Text | Table] = []
+    bases = {model.name for model in status.models if not model.is_adapter}
     for model in status.models:
+        if model.parent in bases:
+            continue
         also = f" (also {', '.join(model.aliases)})" if model.aliases else ""
         state = "ready" if model.ready else "not ready"
         title = (
             f"{model.name}: {state} to {model.kind}, context {model.max_model_len}, {model.num_waiting} waiting{also}"
         )
         workers = [worker for worker in status.workers if worker.model == model.name]
-        parts += [Text(), Text(harmless(title)), _workers(model, workers)]
+        parts += [Text(), Text(harmless(title))]
+        adapters = [
+            each.name + " (not ready)" * (not each.ready) for each in status.models if each.parent == model.name
+        ]
+        if adapters:
+            parts.append(Text(harmless(f"adapters: {', '.join(adapters)}")))
+        if not model.is_adapter:
+            parts.append(_workers(model, workers))
         if (store := _store(workers)).row_count:
             parts.append(store)
     return Group(*parts[1:])

@@ -49,7 +49,7 @@ def instructions(gateway: GatewaySettings, tasks: dict[str, str]) -> str:
 
 
 def _example(gateway: GatewaySettings, task: str, model: str | None) -> list[str]:
-    has_key = any(gateway.api_key)
+    has_key = gateway.keys or any(gateway.api_key)
     if task in REQUESTS:
         route, body = REQUESTS[task]
         key = ["-H", "Authorization: Bearer KEY"] if has_key else []

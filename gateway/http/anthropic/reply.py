@@ -53,7 +53,7 @@ class MessagesReply(BlockReply):
             "id": f"msg_{self._generation.request_id}",
             "type": "message",
             "role": "assistant",
-            "model": self._vocabulary.model.name,
+            "model": self._generation.model_name,
             "content": [_content(block) for block in self._blocks],
             "stop_reason": None,
             "stop_sequence": None,

@@ -18,7 +18,10 @@ _STATUSES = {
     BodyTooLargeError: 413,
     errors.InvalidRequestError: 400,
     errors.AuthenticationError: 401,
+    errors.PermissionDeniedError: 403,
     errors.OverloadedError: 429,
+    # As nginx has it. Unlike 409 or 5xx, clients do not try it again.
+    errors.CancelledError: 499,
     errors.UnavailableError: 503,
     errors.DeadlineExceededError: 504,
 }
@@ -30,7 +33,7 @@ def status_of(error: errors.SteepleError) -> int:
 
 def headers_of(error: errors.SteepleError) -> dict[str, str]:
     if isinstance(error, errors.OverloadedError):
-        return {"Retry-After": str(ceil(error.retry_after))}
+        return {"Retry-After": str(ceil(error.retry_after)), **error.rate_limits}
     return {"WWW-Authenticate": "Bearer"} if isinstance(error, errors.AuthenticationError) else {}
 
 

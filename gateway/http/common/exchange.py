@@ -7,6 +7,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Send
 
+from gateway.access.caller import Caller
 from gateway.http.common.body import Body, Json, to_json
 from gateway.http.common.errors import BodyTooLargeError
 from gateway.limits.call_context import CallContext
@@ -21,10 +22,12 @@ B = TypeVar("B", bound=Body)
 
 
 class Exchange(Generic[B]):
-    def __init__(self, path: RequestPath, request: Request, kind: type[B], memory: Reservation, send: Send) -> None:
+    def __init__(
+        self, path: RequestPath, request: Request, kind: type[B], caller: Caller, memory: Reservation, send: Send
+    ) -> None:
         self.path = path
         self.headers = request.headers
-        self.context = CallContext(memory, request.headers.get("traceparent", ""))
+        self.context = CallContext(memory, caller, request.headers.get("traceparent", ""))
         # A request_id in the body overrides this. A proxy may have set the header, so a bad one is just ignored.
         self.request_id = usable_id(request.headers.get("x-request-id"))
         self.has_started_reply = False

@@ -68,7 +68,7 @@ async def generate(kind: type[Reply], exchange: Exchange[GenerationBody]) -> Res
 async def count_tokens(more_fields: Json, exchange: Exchange[GenerationBody]) -> Response:
     body, (request,) = await exchange.read(_convert)
     with body.naming_images():
-        count = await exchange.while_connected(exchange.path.count_tokens(request, exchange.context.memory))
+        count = await exchange.while_connected(exchange.path.count_tokens(request, exchange.context))
     return await exchange.reply(0, more_fields | {"input_tokens": count})
 
 

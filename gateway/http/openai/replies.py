@@ -45,8 +45,8 @@ class OpenAIReply(Reply):
             "id": f"{self.ID_PREFIX}-{generation.request_id}",
             "object": self.CHUNK_OBJECT if body.stream else self.WHOLE_OBJECT,
             "created": int(time.time()),
-            "model": self._vocabulary.model.name,
-            "system_fingerprint": self._vocabulary.model.revision,
+            "model": self._generation.model_name,
+            "system_fingerprint": self._generation.fingerprint,
         }
         self._prompt_tokens = sum(choice.request.prompt_len for choice in generation.choices) // self._per_prompt
         self._completion_tokens = self._cached_tokens = self._reasoning_tokens = 0

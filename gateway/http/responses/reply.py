@@ -109,7 +109,7 @@ class ResponsesReply(BlockReply):
             "id": f"resp_{self._generation.request_id}",
             "object": "response",
             "created_at": self._created,
-            "model": self._vocabulary.model.name,
+            "model": self._generation.model_name,
             "status": status,
         }
         return content | _DEFAULTS | known

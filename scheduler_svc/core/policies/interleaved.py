@@ -6,7 +6,7 @@ from math import inf
 from scheduler_svc.core.config import Config
 from scheduler_svc.core.plan import Plan
 from scheduler_svc.core.policies.itl_budget import ItlBudget
-from scheduler_svc.core.replicas.admission import admit_next
+from scheduler_svc.core.replicas.admission import Offers, admit_next
 from scheduler_svc.core.replicas.decoder import Replica
 from scheduler_svc.core.request import Request, Sequence
 from scheduler_svc.core.step_cost import Work
@@ -37,7 +37,7 @@ class InterleavedPolicy:
         self._decoders: list[Sequence] = []  # In the order that settles ties between them.
         self._after_chunk = False
 
-    def fill(self, plan: Plan, offers: Iterator[Request]) -> None:
+    def fill(self, plan: Plan, offers: Offers) -> None:
         self._decoders = [s for s in self._decoders if s.request.sequence is s and not s.is_spent]
         # A row that yielded nothing, for want of a block, is not spent after all.
         if self._config.burst_seconds:
@@ -45,7 +45,7 @@ class InterleavedPolicy:
             self._decoders += [s for s in self._replica.sequences if s.decoding and not s.is_spent and s not in known]
         has_decoders = bool(self._decoders)
         follows_chunk = self._after_chunk
-        if sequence := self._next_to_prefill(plan, offers):
+        if sequence := self._next_to_prefill(plan, offers(inf)):
             self._chunk(plan, sequence)
         elif has_decoders:
             self._decode(plan)

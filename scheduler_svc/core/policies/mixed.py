@@ -1,18 +1,18 @@
 """Continuous batching with chunked prefill, for cpu and cuda.
 
 A step's token budget goes to decodes, then unfinished prefills, then new prompts. When the cache is full, preemption
-takes the newest request's blocks. The inter-token latency (ITL) target bounds what prefills and images add to a step.
+takes a request's blocks. The inter-token latency (ITL) target bounds what prefills and images add to a step.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterator
+from math import inf
 
 from scheduler_svc.core.config import Config, Role
 from scheduler_svc.core.plan import Plan
 from scheduler_svc.core.policies.itl_budget import ItlBudget
-from scheduler_svc.core.replicas.admission import admit_next
-from scheduler_svc.core.replicas.decoder import Replica
-from scheduler_svc.core.request import Request, Sequence
+from scheduler_svc.core.replicas.admission import Offers, admit_next
+from scheduler_svc.core.replicas.decoder import Replica, least_deserving
+from scheduler_svc.core.request import Sequence
 from scheduler_svc.core.step_cost import Work
 
 # Most of what the services cost is paid once a plan, so a long burst aims at 6 steps. The half allows for a slow one.
@@ -25,17 +25,17 @@ class MixedPolicy:
         self._config = config
         self._preempt = preempt
 
-    def fill(self, plan: Plan, offers: Iterator[Request]) -> None:
-        """`offers` are the waiting requests that routing has picked for this worker, in order."""
+    def fill(self, plan: Plan, offers: Offers) -> None:
         replica = self._replica
         before = replica.num_requests
         plan.add_decodes(self._decodes(plan))
-        has_preempted = replica.num_requests < before
-        self._prefills(plan, iter(()) if has_preempted else offers)
+        replica.is_short_of_blocks |= replica.num_requests < before
+        self._prefills(plan, offers)
         if not (plan.sequences or replica.in_flight or replica.has_transfers) and len(replica.sequences) > 1:
             # Half-finished prefills hold every block between them.
             self._preempt(replica.sequences[-1])
-            self.fill(plan, iter(()))
+            replica.is_short_of_blocks = True
+            self.fill(plan, offers)
             return
         if replica.images.pending:
             plan.encode_seconds = self._itl_budget(plan).encode_seconds(replica.cost.predict(plan.work()))
@@ -73,29 +73,27 @@ class MixedPolicy:
                     newest.request.timeline.end_wait(plan.issued)
                     replica.give_back(newest)
                 else:
-                    left_out.add(replica.sequences[-1])
-                    self._preempt(replica.sequences[-1])
+                    # A plan cannot both give a slot blocks and release it.
+                    victim = least_deserving([s for s in replica.sequences if s.slot not in plan.new_block_slots])
+                    left_out.add(victim)
+                    self._preempt(victim)
             if sequence not in left_out:
                 cache.allocate(plan, sequence, sequence.num_known)
         return [s for s in rows if s not in left_out] if left_out else rows
 
-    def _prefills(self, plan: Plan, offers: Iterator[Request]) -> None:
+    def _prefills(self, plan: Plan, offers: Offers) -> None:
         """Adds chunks until the tokens, the blocks or the seconds of the ITL target run out."""
         replica = self._replica
-        unfinished = deque(sequence for sequence in replica.sequences if not sequence.decoding)
+        in_order = self._to_prefill(plan, offers)
         budget = replica.limits.max_num_batched_tokens - plan.num_decodes
         itl_budget = None
-        while budget > 0:
-            sequence = unfinished.popleft() if unfinished else admit_next(replica, plan, offers)
-            if sequence is None:
-                return
+        while budget > 0 and (sequence := next(in_order, None)):
             start = sequence.num_computed
             count = min(sequence.num_known - start, budget, self._config.long_prefill_token_threshold or budget)
             room = replica.cache.num_allocatable_tokens(sequence) - start
             if count > room:
-                # The pool is used up, so nobody else is admitted.
                 count = room
-                offers = iter(())
+                replica.is_short_of_blocks = True
             if not count:
                 continue
             # Worked out only now, since most steps have no prefill.
@@ -106,3 +104,16 @@ class MixedPolicy:
             budget -= count
             if itl_budget.seconds_left <= 0:
                 return
+
+    def _to_prefill(self, plan: Plan, offers: Offers) -> Iterator[Sequence]:
+        """Unfinished prefills, and then new prompts. A tenant's long prompt holds up no tenant that is behind it."""
+        unfinished = [sequence for sequence in self._replica.sequences if not sequence.decoding]
+        for sequence in sorted(unfinished, key=lambda each: each.request.share.counter):
+            yield from self._admit(plan, offers, below=sequence.request.share.counter)
+            yield sequence
+        yield from self._admit(plan, offers, below=inf)
+
+    def _admit(self, plan: Plan, offers: Offers, below: float) -> Iterator[Sequence]:
+        requests = offers(below)
+        while not self._replica.is_short_of_blocks and (sequence := admit_next(self._replica, plan, requests)):
+            yield sequence

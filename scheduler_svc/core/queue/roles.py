@@ -1,7 +1,6 @@
 """Disaggregated prefill: which workers a request is for, in a fleet that has prefill and decode workers."""
 
-from collections.abc import Collection, Iterable
-from itertools import takewhile
+from collections.abc import Collection
 
 from scheduler_svc.core.config import Role
 from scheduler_svc.core.replicas.decoder import Replica
@@ -20,13 +19,12 @@ def role_for(request: Request, fleet: Collection[Replica]) -> Role:
     if request.is_handed_off or all(replica.limits.role == Role.DECODE for replica in able):
         return Role.DECODE
     hashes = request.reusable_hashes()
-    num_reusable = max(max(each.cache.count_cached(hashes), each.count_stored(hashes)) for each in decoders)
+    num_reusable = max(each.count_reusable(hashes, each.cache.count_cached(hashes)) for each in decoders)
     return Role.PREFILL if len(request.tokens) - num_reusable > LONG_PREFILL_TOKENS else Role.DECODE
 
 
-def can_hand_off(request: Request, source: Replica, fleet: Collection[Replica], queue: Iterable[Request]) -> bool:
-    """Whether a worker could go on with it at once. Otherwise its stream would stand still in the queue."""
-    num_ahead = sum(each.is_handed_off for each in takewhile(lambda each: each.timeline.has_left_queue, queue))
+def can_hand_off(request: Request, source: Replica, fleet: Collection[Replica], num_ahead: int) -> bool:
+    """Whether a worker could go on with it at once, after earlier handoffs. Otherwise its stream would stand still."""
     return num_ahead < sum(
         peer.num_free_slots
         for peer in fleet

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator
-from itertools import islice
+from itertools import islice, takewhile
+from math import inf
 
-from scheduler_svc.core.queue.waiting import Lane, WaitingQueue
+from scheduler_svc.core.queue.waiting import WaitingQueue
 from scheduler_svc.core.replicas.decoder import Replica
 from scheduler_svc.core.request import Request
 
@@ -21,28 +22,29 @@ ENCODE_COST = 4
 LOAD_COST = 1 / 16
 
 
-def offers(replica: Replica, fleet: Collection[Replica], queue: WaitingQueue) -> Iterator[Request]:
-    """Requests for the worker: those that it has prepared, then the queue's while it has slots."""
-    for preparation in list(replica.preparations.ready):
-        if replica.may_go_on_with(preparation) and not replica.cache.is_writing_prefix(preparation.request):
-            yield preparation.request
-    from_queue = _from_queue(replica, fleet, queue)
-    while replica.has_free_slot and (request := next(from_queue, None)):
-        yield request
+def offers(replica: Replica, fleet: Collection[Replica], queue: WaitingQueue, below: float = inf) -> Iterator[Request]:
+    """Requests for the worker: those that it has prepared, then the queue's while it has slots.
+
+    They are only of tenants whose counters are `below` that value.
+    """
+    for preparation in sorted(replica.preparations.ready, key=lambda each: each.request.share.counter):
+        request = preparation.request
+        if request.share.counter >= below:
+            continue
+        if replica.may_go_on_with(preparation) and not replica.cache.is_writing_prefix(request):
+            yield request
+    from_queue = _from_queue(replica, fleet, queue, below)
+    while replica.has_free_slot and (queued := next(from_queue, None)):
+        yield queued
 
 
-def _from_queue(replica: Replica, fleet: Collection[Replica], queue: WaitingQueue) -> Iterator[Request]:
+def _from_queue(replica: Replica, fleet: Collection[Replica], queue: WaitingQueue, below: float) -> Iterator[Request]:
     """In order, leaving out requests that would cost less elsewhere or a moment later."""
-    lanes = lanes_for(replica, queue)
-    overdue = [lane.overdue for lane in lanes]
     # Requests ahead in the queue that each worker is expected to take.
     num_ahead: Counter[Replica] = Counter()
-    in_order = queue.in_order(lanes, LOOKAHEAD)
-    if any(request and _lacks_image_room(request, replica) for request in overdue):
-        # The image cache has to empty for it, which it never would if smaller requests kept passing.
-        in_order = (r for r in in_order if r in overdue or not (r.images and replica.needed_images(r)))
-    for request in islice(filter(replica.may_take_now, in_order), LOOKAHEAD):
-        if request in overdue:
+    in_order = takewhile(lambda each: each.share.counter < below, queue.in_order(queue.lanes_for(replica), LOOKAHEAD))
+    for request in islice(_takeable(in_order, replica, queue), LOOKAHEAD):
+        if queue.is_overdue(request):
             yield request
             continue
         best = queue.preferred_worker[request] = _choose(
@@ -54,12 +56,19 @@ def _from_queue(replica: Replica, fleet: Collection[Replica], queue: WaitingQueu
             num_ahead[best] += 1
 
 
-def _lacks_image_room(request: Request, replica: Replica) -> bool:
-    return bool(request.images) and not replica.images.has_room(replica.needed_images(request))
-
-
-def lanes_for(replica: Replica, queue: WaitingQueue) -> tuple[Lane, ...]:
-    return tuple([lane for lane in queue.lanes if replica.is_meant_for(lane.ranked[0])])
+def _takeable(requests: Iterator[Request], replica: Replica, queue: WaitingQueue) -> Iterator[Request]:
+    """The image cache has to empty for an overdue request, which it never would if smaller ones kept passing."""
+    is_emptying = False
+    for request in requests:
+        if request in replica.taken:
+            continue
+        if request.images and (needed := replica.needed_images(request)):
+            if queue.is_overdue(request):
+                is_emptying |= not replica.images.has_room(needed)
+            elif is_emptying:
+                continue
+        if replica.may_take_now(request):
+            yield request
 
 
 def _choose(
@@ -79,7 +88,7 @@ def _cheapest(request: Request, asker: Replica, peers: Collection[Replica], num_
     def cost(replica: Replica) -> tuple[float, int, int]:
         """A product, because a prefill delays every request on its worker. Then the tokens to prefill and encode."""
         num_cached = replica.cache.count_cached(hashes)
-        num_reusable = max(num_cached, replica.count_stored(hashes))
+        num_reusable = replica.count_reusable(hashes, num_cached)
         to_prefill = len(request.tokens) - num_reusable
         to_encode = replica.images.count_missing(request.images_after(num_reusable)) if request.images else 0
         work = to_prefill + LOAD_COST * (num_reusable - num_cached) + ENCODE_COST * to_encode

@@ -1,6 +1,6 @@
 """A request's way from the queue into a worker's batch: stored blocks, images and a grammar first, then admission."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from scheduler_svc.core.cache.kv_cache_manager import CacheHit
 from scheduler_svc.core.config import Role
@@ -16,6 +16,9 @@ MAX_TOKEN_IDS_PER_PLAN = 1 << 18
 # it has taken can no longer be passed by an urgent one, nor go to a worker that is free sooner.
 MAX_STEPS_BEHIND_LOADS = 2
 
+# Gives the requests that routing has for a worker, in order, of the tenants whose counters are below a value.
+Offers = Callable[[float], Iterator[Request]]
+
 
 def admit_next(replica: Replica, plan: Plan, offers: Iterator[Request]) -> Sequence | None:
     """Admits the next offer that can start, if its blocks fit. Those that need something first are prepared."""
@@ -24,6 +27,7 @@ def admit_next(replica: Replica, plan: Plan, offers: Iterator[Request]) -> Seque
             return None
         hit = replica.cache.get_computed_blocks(request)
         if not replica.cache.can_admit(request, hit, replica.capacity):
+            replica.is_short_of_blocks = True
             return None
         preparation = request.preparation or replica.take(request)
         may_load = replica.limits.store_identity and not preparation.load_step
@@ -49,7 +53,7 @@ def _begin_load(replica: Replica, plan: Plan, preparation: Preparation, hit: Cac
     if load is None:
         return False
     preparation.load_step = plan.step
-    num_reusable = max(hit.num_tokens, replica.count_stored(request.reusable_hashes()))
+    num_reusable = replica.count_reusable(request.reusable_hashes(), hit.num_tokens)
     preparation.num_unstored = len(request.tokens) - num_reusable
     replica.preparations.put(preparation, replica.preparations.loading)
     request.timeline.begin_wait(Phase.RESTORE, plan.issued)
@@ -109,7 +113,7 @@ def _admit(replica: Replica, plan: Plan, preparation: Preparation, hit: CacheHit
         replica.preparations.remove(preparation)
     start = replica.first_to_compute(request, hit.num_tokens)
     max_len = min(request.max_len, replica.capacity)
-    sequence = Sequence(request, replica.id, slot, start, len(request.tokens), max_len)
+    sequence = Sequence(request, replica.id, slot, start, len(request.tokens), max_len, len(request.tokens))
     sequence.is_leaving = replica.limits.role == Role.PREFILL
     replica.cache.admit(plan, sequence, hit)
     request.sequence = sequence
@@ -131,6 +135,7 @@ def _count_admission(replica: Replica, preparation: Preparation, hit: CacheHit, 
     hashes = request.reusable_hashes()
     timeline.num_recomputed_tokens += max(0, replica.history.count_computed(hashes) - hit.num_tokens)
     replica.history.add(hashes[: hit.num_tokens // BLOCK_SIZE])
+    timeline.num_prefilled_tokens = max(timeline.num_prefilled_tokens, min(start, request.prompt_len))
     if timeline.scheduled is None:
         timeline.scheduled = now
         timeline.num_cached_tokens = start

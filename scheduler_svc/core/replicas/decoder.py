@@ -20,6 +20,10 @@ class Replica(BaseReplica[Request, Plan]):
         self.sequences: list[Sequence] = []  # Oldest first.
         self.preparations = Preparations()
         self.history = history
+        # The fingerprints of the LoRA adapters that it holds.
+        self.adapters: set[str] = set()
+        # Its last plan admitted no more, for want of blocks.
+        self.is_short_of_blocks = False
         self.releases: list[int] = []
         # Those that have their first token and are being stored for a decode worker, or will be with the next plan.
         self.handoffs: list[Sequence] = []
@@ -51,6 +55,17 @@ class Replica(BaseReplica[Request, Plan]):
         return len(self._free_slots)
 
     @property
+    def has_spare_slot(self) -> bool:
+        """One that no request which it has taken is waiting for."""
+        return len(self._free_slots) > sum(preparation.slot is None for preparation in self.preparations.ready)
+
+    @property
+    def is_full(self) -> bool:
+        """It has no slot or no blocks for another request, and none of its own is about to end."""
+        has_room = self.has_spare_slot and not self.is_short_of_blocks
+        return not (has_room or any(sequence.is_spent for sequence in self.sequences))
+
+    @property
     def awaits_first_token(self) -> bool:
         """Whether its last plan ends a prefill that is to be handed off. A plan queued behind would delay that."""
         return bool(self.in_flight) and any(s.is_leaving and s.decoding for s in self.in_flight[-1].sequences)
@@ -80,6 +95,8 @@ class Replica(BaseReplica[Request, Plan]):
         self.totals.num_steps += result.num_steps
         self.backlog -= sum(plan.counts[plan.num_decodes :])
         if result.encode_seconds:  # To those that decode, it is an interruption like a prefill.
+            for preparation in self.preparations.encoding:
+                preparation.request.timeline.worker_seconds += result.encode_seconds / len(self.preparations.encoding)
             encoding = min(result.encode_seconds, elapsed)
             self.clocks = Clocks(self.clocks.prefill + encoding, self.clocks.decode)
             elapsed -= encoding
@@ -96,6 +113,9 @@ class Replica(BaseReplica[Request, Plan]):
                 self.cost.observe(work, result.seconds / result.num_steps)
         return plan
 
+    def accepts(self, request: Request) -> bool:
+        return super().accepts(request) and (not request.adapter or request.adapter in self.adapters)
+
     def is_meant_for(self, request: Request) -> bool:
         """For one in the queue."""
         role = self.limits.role
@@ -104,9 +124,15 @@ class Replica(BaseReplica[Request, Plan]):
     def has_room_for(self, request: Request) -> bool:
         return self.cache.can_admit(request, self.cache.get_computed_blocks(request), self.capacity)
 
-    def count_stored(self, hashes: list[bytes]) -> int:
-        """How many tokens of the prefix with these hashes it can probably load."""
-        return self.history.count_computed(hashes) if self.limits.store_identity else 0
+    def can_start(self, request: Request) -> bool:
+        """Whether there are a slot and blocks for it."""
+        if preparation := request.preparation:
+            return (preparation.slot is not None or self.has_free_slot) and self.has_room_for(request)
+        return self.has_spare_slot and self.has_room_for(request)
+
+    def count_reusable(self, hashes: list[bytes], num_cached: int) -> int:
+        """How many tokens of the prefix with these hashes it has, or can probably load."""
+        return max(num_cached, self.history.count_computed(hashes)) if self.limits.store_identity else num_cached
 
     def may_take_now(self, request: Request) -> bool:
         """False while it has enough to prepare, or while its crash could be blamed on the wrong request."""
@@ -162,8 +188,17 @@ class Replica(BaseReplica[Request, Plan]):
             request.timeline.add_token(now, self.clocks.prefill - mark.prefill, before.decode - mark.decode)
         sequence.clocks = self.clocks
         self.totals.generated_tokens += num_new
+        request.share.charge(num_new)
         # The last token is not in the cache yet, and its place may hold a rejected draft.
         self.cache.cache_blocks(sequence, len(request.tokens) - 1, num_unreplayed)
+
+    def count_chunk(self, request: Request, end: int) -> None:
+        """Its tenant pays for each prompt token once, and not for those that were cached."""
+        timeline = request.timeline
+        num_new = max(0, min(end, request.prompt_len) - timeline.num_prefilled_tokens)
+        timeline.num_prefill_chunks += 1
+        timeline.num_prefilled_tokens += num_new
+        request.share.charge(num_new)
 
     def count_drafts(self, request: Request, drafted: int, accepted: int) -> None:
         request.timeline.num_draft_tokens += drafted
@@ -199,6 +234,7 @@ class Replica(BaseReplica[Request, Plan]):
         if request.has_strikes:
             self._struck.add(request)
         self._num_requests += 1
+        request.count_running(1)
         self.taken.append(request)
         request.timeline.worker = self.id
         request.timeline.has_store = bool(self.limits.store_identity)
@@ -224,6 +260,7 @@ class Replica(BaseReplica[Request, Plan]):
     def _let_go(self, request: Request, slot: int | None) -> None:
         self._struck.discard(request)
         self._num_requests -= 1
+        request.count_running(-1)
         self.images.free(request)
         self._free(slot)
 
@@ -231,3 +268,13 @@ class Replica(BaseReplica[Request, Plan]):
         if slot is not None:
             self._free_slots.append(slot)
             self.releases.append(slot)
+
+
+def least_deserving(sequences: list[Sequence]) -> Sequence:
+    """Whom to preempt: of the tenant that is furthest ahead, the worst priority, the widest call, and the newest."""
+
+    def rank(sequence: Sequence) -> tuple[float, int, int]:
+        request = sequence.request
+        return request.share.counter, request.priority, request.call.num_running
+
+    return max(reversed(sequences), key=rank)

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from gateway.access.caller import ANYONE
 from gateway.limits.call_context import CallContext
 from gateway.limits.memory import MemoryBudget, Reservation
 from gateway.link.choice import Choice
@@ -20,7 +21,7 @@ def joined(*texts, **options):
     """What a client reads once the choices have written these texts, one after the other."""
     request = chat_request([{"role": "user", "content": "hi"}], {"n": len(texts), **options})
     choices = [Choice(index, each, VOCABULARY, 0) for index, each in enumerate(validate(request, VOCABULARY, 8192))]
-    generation = Generation(Call(), choices, VOCABULARY, CallContext(Reservation(MemoryBudget(1 << 30))), 4096)
+    generation = Generation(Call(), choices, VOCABULARY, CallContext(Reservation(MemoryBudget(1 << 30)), ANYONE), 4096)
     list(generation.submit(choices))
     for choice, text in zip(choices, texts, strict=True):
         for token in VOCABULARY.encode(text, add_special_tokens=False):

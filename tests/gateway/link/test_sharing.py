@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from gateway.access.caller import ANYONE
 from gateway.grammar.writer import write_grammar
 from gateway.http.openai.bodies import ChatBody, CompletionBody
 from gateway.http.openai.chat_reply import ChatReply
@@ -44,7 +45,7 @@ VOCABULARY = large_vocabulary()
 
 
 def new_context(**fields):
-    return CallContext(Reservation(MemoryBudget(1 << 30)), **fields)
+    return CallContext(Reservation(MemoryBudget(1 << 30)), ANYONE, **fields)
 
 
 def multiplied_body(rng):

@@ -1,0 +1,117 @@
+"""Preemption for fairness: which running request must give way to one that a full worker keeps waiting."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
+
+from scheduler_svc.core.queue.routing import LOOKAHEAD
+from scheduler_svc.core.queue.waiting import WaitingQueue
+from scheduler_svc.core.replicas.decoder import Replica, least_deserving
+from scheduler_svc.core.request import Request, Sequence
+from scheduler_svc.core.tenants import HORIZON_STEPS, Share
+
+# Where slots cannot be divided by the weights, requests take turns of at least this many tokens.
+TIME_SLICE_TOKENS = 256
+
+
+def next_claimant(replica: Replica, fleet: Collection[Replica], queue: WaitingQueue) -> Request | None:
+    """A request that the worker keeps waiting, and that has a better right to run than one of its own."""
+    prepared = [each.request for each in replica.preparations.ready if not replica.can_start(each.request)]
+    for request in chain(prepared, _queued_candidates(replica, queue)):
+        if not victim_for(request, replica, queue) or replica.cache.is_writing_prefix(request):
+            continue
+        if request.preparation:
+            return request
+        if not _has_enough_ready(request, replica) and not _suits_a_peer(request, replica, fleet, queue):
+            return request
+    return None
+
+
+def victim_for(claimant: Request, replica: Replica, queue: WaitingQueue) -> Sequence | None:
+    share = claimant.share
+    is_newcomer = _is_only_newcomer(claimant, queue)
+    victims = [
+        sequence
+        for sequence in replica.sequences
+        if not (sequence.is_leaving and sequence.decoding)  # Its handoff will free its slot.
+        if (
+            _yields_to_call(sequence, claimant)
+            if sequence.request.share is share
+            else _yields_to_tenant(sequence, claimant, is_newcomer)
+        )
+    ]
+    return least_deserving(victims) if victims else None
+
+
+def _queued_candidates(replica: Replica, queue: WaitingQueue) -> Iterator[Request]:
+    """The next in the queue, and the first call without a slot of each tenant that might make room for its own."""
+    lanes = queue.lanes_for(replica)
+    if len(queue.shares.by_name) > 1:
+        yield from islice(filter(replica.may_take_now, islice(queue.in_order(lanes, LOOKAHEAD), LOOKAHEAD)), 1)
+    donors: defaultdict[Share, list[Sequence]] = defaultdict(list)
+    for sequence in replica.sequences:
+        if sequence.request.call.num_running > 1 or sequence.request.priority > queue.best_priority:
+            donors[sequence.request.share].append(sequence)
+    for share, own in donors.items():
+        for line in queue.lines_of(share, lanes):
+            first = next((each for each in line.ranked[:LOOKAHEAD] if not each.call.num_running), None)
+            if first and any(_yields_to_call(each, first) for each in own) and replica.may_take_now(first):
+                yield first
+
+
+def _yields_to_tenant(sequence: Sequence, claimant: Request, is_newcomer: bool) -> bool:
+    ours = claimant.share
+    theirs = sequence.request.share
+    lead = theirs.counter - ours.counter
+    if lead <= 0:
+        return False
+    num_slots = ours.num_running - bool(claimant.preparation)
+    if not num_slots and (theirs.num_running > 1 or is_newcomer):
+        return True
+    if sequence.max_len - sequence.num_known <= HORIZON_STEPS:  # Waiting for its end costs less.
+        return False
+    if (num_slots + 1) / ours.weight <= (theirs.num_running - 1) / theirs.weight:
+        return True
+    # A turn is no shorter than what may have to be recomputed, and ends only at a lead that one slot cannot undo.
+    num_generated = len(sequence.request.tokens) - sequence.admitted_len
+    has_had_turn = num_generated >= max(TIME_SLICE_TOKENS, sequence.admitted_len)
+    return has_had_turn and lead >= 2 * HORIZON_STEPS * (1 / ours.weight + 1 / theirs.weight)
+
+
+def _yields_to_call(sequence: Sequence, claimant: Request) -> bool:
+    request = sequence.request
+    if claimant.call.num_running > bool(claimant.preparation) or request.priority < claimant.priority:
+        return False
+    if request.call.num_running > 1:
+        return True
+    # A call loses its last slot only once, or a stream of better priorities would freeze it for good.
+    return request.priority > claimant.priority and not request.timeline.num_preemptions
+
+
+def _is_only_newcomer(request: Request, queue: WaitingQueue) -> bool:
+    """Such a one may take a tenant's last slot. If many could, every request would be preempted as it began."""
+    if request.timeline.scheduled is not None:
+        return False
+    return all(share.num_running or share is request.share for share in queue.tokens_by_share)
+
+
+def _has_enough_ready(request: Request, replica: Replica) -> bool:
+    """Slots that were cleared for more than a step's prefill would only stand empty."""
+    ready = [each.request for each in replica.preparations.ready if each.request.share is request.share]
+    return sum(len(each.tokens) for each in ready) >= replica.limits.max_num_batched_tokens
+
+
+def _suits_a_peer(request: Request, replica: Replica, fleet: Collection[Replica], queue: WaitingQueue) -> bool:
+    """Whether another worker will take it without preempting, or would preempt too but has more of its prefix."""
+    hashes = request.reusable_hashes()
+    num_cached = replica.cache.count_cached(hashes)
+    is_routed_here = queue.preferred_worker.get(request) is replica
+    for peer in fleet:
+        if peer is replica or not (peer.is_meant_for(request) and peer.may_take_now(request)):
+            continue
+        gain = peer.cache.count_cached(hashes) - num_cached
+        if peer.can_start(request) and (gain >= 0 or not is_routed_here):
+            return True
+        if gain > 0 and victim_for(request, peer, queue):
+            return True
+    return False

@@ -1,0 +1,66 @@
+"""Changes a keys file, and keeps what people wrote in it."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+import tomlkit
+from tomlkit.exceptions import TOMLKitError
+
+from gateway.access.keys_file import VERSION, KeysFileError, parse
+
+NEW_FILE = f"# Steeple's tenants, and the hashes of their keys.\nversion = {VERSION}\n".encode()
+
+
+@contextmanager
+def explained(prefix: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (KeysFileError, TOMLKitError) as error:
+        raise click.ClickException(f"{prefix}{error}") from None
+    except OSError as error:
+        raise click.ClickException(f"{prefix}{error.strerror}") from None
+
+
+def read_tenants(path: Path) -> dict[str, dict[str, Any]]:
+    with explained(f"{path}: "):
+        return parse(path.read_bytes())
+
+
+@contextmanager
+def editing(path: Path, may_create: bool) -> Iterator[tomlkit.TOMLDocument]:
+    """Writes in place, so that the file keeps its owner and mode, and a container that mounts it sees the change."""
+    flags = os.O_RDWR | (os.O_CREAT if may_create else 0)
+    with explained(f"{path}: "), open(os.open(path, flags, 0o600), "r+b", buffering=0) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        before = file.readall()
+        content = before if before.strip() else NEW_FILE
+        parse(content)
+        document = tomlkit.parse(content.decode("utf-8-sig"))
+        yield document
+        after = document.as_string().encode()
+        parse(after)
+        if len(after) > len(before):
+            _reserve(file.fileno(), len(before), len(after))
+        os.pwrite(file.fileno(), after, 0)
+        file.truncate(len(after))
+        os.fsync(file.fileno())
+
+
+def tenant_table(document: tomlkit.TOMLDocument, name: str) -> Any:
+    """It is added if it is new."""
+    tenants = document.setdefault("tenants", tomlkit.table(is_super_table=True))
+    if name not in tenants:
+        tenants[name] = {}
+    return document["tenants"][name]
+
+
+def _reserve(descriptor: int, old_size: int, new_size: int) -> None:
+    """Grows the file by blank lines first, so that a full disk leaves what was in it."""
+    padding = b"\n" * (new_size - old_size)
+    if os.pwrite(descriptor, padding, old_size) < len(padding):
+        raise KeysFileError("the disk is full")
