@@ -116,13 +116,15 @@ class WorkerService(WorkerServiceServicer):
         self._detached.clear()
         self._stream_ended.clear()
 
-        def notify(news: pb.StoreNews) -> None:
+        def notify(notice: pb.ExecuteResponse) -> None:
             if self._results is results:
-                self._loop.call_soon_threadsafe(results.put_nowait, pb.ExecuteResponse(store=news))
+                self._loop.call_soon_threadsafe(results.put_nowait, notice)
 
         def list_cache() -> None:
             self._deliver(wait=True)
-            self._loop.call_soon_threadsafe(listing.set_result, self._cache.attach(notify))
+            kept = self._cache.attach(lambda news: notify(pb.ExecuteResponse(store=news)))
+            kept.adapters.extend(self._cache.adapters.attach(lambda news: notify(pb.ExecuteResponse(adapter=news))))
+            self._loop.call_soon_threadsafe(listing.set_result, kept)
 
         def run(plan: pb.ExecuteRequest) -> None:
             if self._results is results:  # Otherwise its stream has ended.
@@ -134,6 +136,9 @@ class WorkerService(WorkerServiceServicer):
             async for plan in plans:
                 if plan.HasField("claims"):
                     self._hello.claims.CopyFrom(plan.claims)
+                if has_adapters := bool(plan.adapter_loads or plan.adapter_releases):
+                    self._tasks.put(partial(self._cache.adapters.apply, plan))
+                if has_adapters or plan.HasField("claims"):  # A notice, which gets no result.
                     continue
                 has_prompt = plan.preparations or plan.loads or len(plan.slots) > plan.num_decodes
                 if plan.hurry or has_prompt or plan.handoffs:  # A request is waiting.

@@ -1,9 +1,10 @@
-"""What a worker keeps from one scheduler to the next: its prefix cache, and the features of its images."""
+"""What a worker keeps from one scheduler to the next: its prefix cache, its images' features and its adapters."""
 
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from steeple.v1.worker_pb2 import CacheListing, ExecuteRequest, ImageFile
+from worker_svc.adapters.registry import AdapterRegistry
 from worker_svc.kv.directory import Directory
 from worker_svc.kv.news import Notify
 
@@ -18,7 +19,8 @@ FLUSH_SECONDS = 5.0
 
 
 class KeptCache:
-    def __init__(self, connector: "Connector | None" = None) -> None:
+    def __init__(self, connector: "Connector | None" = None, adapters: AdapterRegistry | None = None) -> None:
+        self.adapters = adapters or AdapterRegistry()
         self.image_features: dict[bytes, Tensor] = {}
         self._directory = Directory()
         self._connector = connector
