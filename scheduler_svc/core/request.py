@@ -65,6 +65,8 @@ class Request(BaseRequest):
     # It runs as far as its worker can hold, and then moves to a larger one if there is any.
     open_ended: bool = False
     cache_salt: str = ""
+    # The fingerprint of its LoRA adapter. Empty for the base model.
+    adapter: str = ""
     # Prompt logprobs need every position computed.
     wants_prompt_logprobs: bool = False
 
@@ -149,6 +151,8 @@ class Request(BaseRequest):
             parent = self._hashes[start // BLOCK_SIZE - 1]
         else:
             parent = hashlib.sha256(b"salt:" + self.cache_salt.encode()).digest()
+            if self.adapter:
+                parent = hashlib.sha256(_tagged(b"adapter", self.adapter.encode()) + parent).digest()
         block = self.tokens[start:end].tobytes()
         if self.images:
             block += self._extra_keys(start)

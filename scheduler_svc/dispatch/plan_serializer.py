@@ -59,6 +59,7 @@ class PlanSerializer:
                 snapshot=admission.snapshot,
                 num_partial_tokens=admission.num_partial_tokens,
                 max_len=admission.max_len,
+                adapter=request.adapter,
                 trace_id=trace_id_of(context.traceparent),
                 seed=context.seed,
                 skips_prompt_logprobs=not request.wants_prompt_logprobs,
