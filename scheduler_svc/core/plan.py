@@ -25,6 +25,10 @@ class Admission(NamedTuple):
     def images(self) -> tuple[ImageSpan, ...]:
         return self.request.images
 
+    @property
+    def adapter(self) -> str:
+        return self.request.adapter
+
 
 class GrammarSlot(NamedTuple):
     """Mirrors the Preparation message."""

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from gateway.access.keys_file import check_tenant, hash_of
 from steeple_cli.flags import env_name
-from steeple_cli.keys.editing import editing, explained, read_tenants, tenant_table
+from steeple_cli.keys.editing import editing, explained, read_tenants
 from steeple_cli.text import printable
 
 KEY_PREFIX = "sk-steeple-"
@@ -55,10 +55,9 @@ def add(name: str, path: Path, **options: Any) -> None:
     key_hash = hash_of(key.encode())
     with explained():
         check_tenant(name, settings)
-    with editing(path, may_create=True) as document:
-        tenant = tenant_table(document, name)
-        tenant.setdefault("keys", tomlkit.array().multiline(True)).append(key_hash)
-        tenant.update(settings)
+    with editing(path, adding=name) as tenants:
+        tenants[name].setdefault("keys", tomlkit.array().multiline(True)).append(key_hash)
+        tenants[name].update(settings)
     click.echo(key)
     click.echo(f"That is key {_id_of(key_hash)} of {printable(name)}. It cannot be shown again.", err=True)
 
@@ -83,8 +82,7 @@ def list_keys(path: Path) -> None:
 @click.option("--id", "key_id", metavar="ID", help="Only this key, as `list` shows it. The tenant stays.")
 def remove(name: str, path: Path, key_id: str | None) -> None:
     """Remove the tenant NAME with all its keys."""
-    with editing(path, may_create=False) as document:
-        tenants = document.get("tenants", {})
+    with editing(path) as tenants:
         if name not in tenants:
             raise click.ClickException(f"{path} has no tenant {name!r}")
         if key_id is None:

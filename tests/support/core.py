@@ -8,6 +8,7 @@ from scheduler_svc.core.config import Config, Limits
 from scheduler_svc.core.plan import Result
 from scheduler_svc.core.request import End, ImageSpan, Request
 from scheduler_svc.core.scheduler import Scheduler
+from scheduler_svc.core.tenants import Call
 from scheduler_svc.core.timeline import Timeline
 from scheduler_svc.dispatch.decoder import adopt_listing
 from steeple.common.blocks import BLOCK_SIZE, Pool
@@ -62,10 +63,12 @@ class Harness:
         for _ in range(workers):
             self.replica = self.add_worker(worker_limits or limits())
 
-    def add_worker(self, worker_limits):
+    def add_worker(self, worker_limits, adapters=()):
         self._joined += 1
         replica = self.core.add_worker(f"w{self._joined}", worker_limits)
         self.workers[replica] = ModelFreeWorker(worker_limits)
+        self.core.set_adapters(replica, adapters)
+        self.workers[replica].holds = set(adapters).__contains__
         self.workers[replica].compile_steps = self.compile_steps
         self.workers[replica].draft = lambda: self.draft()
         self.workers[replica].tower = ModelFreeTower(self.image_seconds, lambda file: FAULTS.get(file[:7]))
@@ -78,13 +81,15 @@ class Harness:
         self.core, before = Scheduler(self.core.config), self.workers
         self.workers = {}
         for replica, old in before.items():
-            self.replica = self.add_worker(replica.limits)
+            self.replica = self.add_worker(replica.limits, replica.adapters)
             new = self.workers[self.replica]
             for kept in ("cache", "window_cache", "snapshots", "directory"):
                 setattr(new, kept, getattr(old, kept))
             adopt_listing(self.replica, CacheListing(pools=new.directory.listing()))
+        calls = {request.call: Call(request.call.tenant) for request in self.requests.values()}
         for request in self.requests.values():
             if request.end is None:
+                request.call = calls[request.call]
                 request.sequence = request.preparation = None
                 request.timeline.num_migrations += 1
                 request.timeline.end_wait(self.now)
@@ -166,6 +171,7 @@ class Harness:
         self.collect((request, (), 0) for request in requests)
 
     def audit(self):
+        self._audit_shares()
         for replica in self.workers:
             worker = self.workers[replica]
             for pool, group, cache in zip(
@@ -187,6 +193,14 @@ class Harness:
             assert replica.num_requests == len(replica.requests)
             unplanned = sum(s.num_known - s.num_computed for s in replica.sequences if not s.decoding)
             assert replica.backlog == unplanned + sum(plan.work().prefill_tokens for plan in replica.in_flight)
+
+    def _audit_shares(self):
+        running = [request for replica in self.workers for request in replica.requests]
+        shares = self.core.waiting.shares.by_name
+        assert all(request.share is shares[request.call.tenant.name] for request in running)
+        assert all(call.num_running == count for call, count in Counter(each.call for each in running).items())
+        assert len(running) == sum(share.num_running for share in shares.values())
+        assert len(self.core.waiting) == sum(share.num_waiting for share in shares.values())
 
     def _audit_images(self, replica):
         cache = replica.images
@@ -222,6 +236,7 @@ class Harness:
         for _ in range(4):
             self.step()
         assert len(self.core.waiting) == self.core.waiting.num_tokens == self.core.image_files.num_bytes == 0
+        assert not (self.core.waiting.tokens_by_share or self.core.waiting.num_handed_off)
         for replica, worker in self.workers.items():
             assert not any(group.pool.num_used for group in replica.cache.groups)
             assert not replica.cache.usage.used_snapshots

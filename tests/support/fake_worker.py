@@ -7,6 +7,9 @@ steps run beside the main thread, as on a GPU. `weights` makes another revision,
 With `images`, the model takes them, as `tokenizers.tiny_image_model` says. Each takes `image_seconds` to encode, is
 really decoded, and is logged as "image_encoded". A scripted request leaves its images' spans beside its prompt.
 
+An adapter is a folder under the settings' `lora_dir`, whose file "weights" has its fingerprint. `adapters` has those of
+--lora-modules, by name.
+
 A model with an `encoder` gets the model-free encoder, whose steps take `token_seconds` a token. If `fragile`, it
 dies of an input with the token POISON and refuses one with REFUSED.
 """
@@ -19,6 +22,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import structlog
 
@@ -30,6 +34,7 @@ from tests.support import tokenizers
 from tests.support.model_free import ModelFreeWorker, expected_vector
 from tests.support.model_free_images import ModelFreeTower
 from worker_svc import service
+from worker_svc.adapters.registry import AdapterRegistry
 from worker_svc.kv.kept_cache import KeptCache
 from worker_svc.service import WorkerService
 from worker_svc.settings import WorkerSettings
@@ -134,6 +139,10 @@ def encode(model, limits, options, plan):
     return response
 
 
+def read_adapter(folder):
+    return SimpleNamespace(fingerprint=(folder / "weights").read_text())
+
+
 def main(options):
     configure_logging("worker", "info")
     service.HUNG_SECONDS = 2
@@ -147,6 +156,7 @@ def main(options):
         model.fingerprint = str(options["weights"])
     if "padding" in options:
         model.special_tokens["padding"] = "x" * options["padding"]
+    lora_dir = options["settings"].pop("lora_dir", None)
     settings = {
         key: Path(value) if key in ("tls_cert", "tls_key", "tls_ca") else value
         for key, value in options["settings"].items()
@@ -158,14 +168,17 @@ def main(options):
         for count in (16, 256):
             hello.timed_steps.add(num_tokens=count, seconds=count * options["token_seconds"])
 
-    kept = KeptCache()
+    adapters = AdapterRegistry(read_adapter, lora_dir and Path(lora_dir))
+    for name, fingerprint in options.get("adapters", {}).items():
+        adapters.add(name, SimpleNamespace(fingerprint=fingerprint))
+    kept = KeptCache(adapters=adapters)
     blocks = {"cache": {}, "window_cache": {}, "snapshots": {}}
 
     def new_runner():
         if model.HasField("encoder"):
             return partial(encode, model, limits, options)
         worker = ScriptedWorker(limits, options, server.may_go_on)
-        vars(worker).update(blocks, directory=kept._directory)
+        vars(worker).update(blocks, directory=kept._directory, holds=adapters.get)
         return worker.launch
 
     server = WorkerService(WorkerSettings(**settings), hello, new_runner, kept)

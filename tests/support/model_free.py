@@ -3,12 +3,13 @@
 A token depends on what the cache holds for the whole context, so any wrong, stale or unwritten block changes it.
 A window pool gets the same checksums, and every row checks that all of its window holds them.
 A recurrent state is a checksum too, and so is each snapshot of one. The tokens then come from the state.
-An image's file enters the checksums of its span.
+An image's file enters the checksums of its span, and an adapter's fingerprint all of them.
 """
 
 from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import eq
+from zlib import crc32
 
 from steeple.common.blocks import BLOCK_SIZE, blocks_for
 from steeple.common.spyre_shapes import batch_tkv
@@ -28,9 +29,14 @@ def _token(checksum, weights):
     return 32 + (checksum + weights) % 95
 
 
-def expected_output(prompt, count, stop_ids=(), weights=0, images=()):
+def _inputs(tokens, images, adapter):
+    first, *rest = embed(tokens, images)
+    return [first + crc32(adapter.encode()), *rest]
+
+
+def expected_output(prompt, count, stop_ids=(), weights=0, images=(), adapter=""):
     checksum, output = 0, []
-    for token in embed(prompt, images):
+    for token in _inputs(prompt, images, adapter):
         checksum = _extend(checksum, token)
     while len(output) < count and not (output and output[-1] in stop_ids):
         output.append(_token(checksum, weights))
@@ -82,6 +88,7 @@ class ModelFreeWorker:
         self.tower = ModelFreeTower()
         self.directory = Directory()
         self.connector = None  # With a KV store.
+        self.holds = lambda adapter: False
 
     @property
     def compiling(self):
@@ -109,7 +116,9 @@ class ModelFreeWorker:
             assert new.slot not in self.slots and new.slot < self.limits.max_num_seqs
             shared, in_window = list(new.shared_blocks), list(new.shared_window_blocks)
             behind = [None] * (len(shared) - len(in_window))
-            self.slots[new.slot] = Slot(new, embed(new.token_ids, new.images), shared, len(shared), behind + in_window)
+            assert not new.adapter or self.holds(new.adapter), "a request came to a worker without its adapter"
+            inputs = _inputs(new.token_ids, new.images, new.adapter)
+            self.slots[new.slot] = Slot(new, inputs, shared, len(shared), behind + in_window)
             needed = {image.hash for image in self.slots[new.slot].needed_images}
             assert needed <= self.tower.features, "a prefill would run over an image that is not encoded"
         self.prepared = {index: steps - 1 for index, steps in self.prepared.items()}

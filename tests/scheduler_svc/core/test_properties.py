@@ -8,11 +8,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from scheduler_svc.core.request import End
+from scheduler_svc.core.tenants import Call, Tenant
 from tests.support.core import FAULTS, Harness, limits, with_images
 from tests.support.model_free import expected_output
 
 STOPS = frozenset({40, 41})
 LAST_ARRIVAL = 60
+ADAPTERS = ("a", "b")
 REPEATABLE = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 
 
@@ -112,7 +114,7 @@ def run_traffic(workers, config, arrivals, in_flight, deaths=None, rng=None, res
     if rng:
         h.may_go_on, h.draft = lambda: rng.random() < 0.8, lambda: (rng.choice([0, 0, 1, 5, 16]), rng.choice([0, 1, 9]))
         h.is_transfer_due, h.store.fails = lambda: rng.random() < 0.4, lambda: rng.random() < 0.04
-    fleet = [h.add_worker(worker) for worker in workers]
+    fleet = [h.add_worker(worker, ADAPTERS) for worker in workers]
     for step in range(20_000):
         for name, arrival in enumerate(arrivals):
             if step == arrival.step:
@@ -131,7 +133,7 @@ def run_traffic(workers, config, arrivals, in_flight, deaths=None, rng=None, res
         if deaths and step in deaths:
             lost = fleet.pop(deaths[step] % len(fleet))
             h.kill(lost)
-            fleet.append(h.add_worker(lost.limits))
+            fleet.append(h.add_worker(lost.limits, ADAPTERS))
         for replica in fleet:
             if replica.in_flight:
                 check_plan(h.finish_step(replica), replica.limits, config["long_prefill_token_threshold"])
@@ -141,14 +143,17 @@ def run_traffic(workers, config, arrivals, in_flight, deaths=None, rng=None, res
     for name, arrival in enumerate(arrivals):
         request = h.requests[name]
         options = arrival.options
-        expected = expected_output(arrival.prompt, arrival.max_tokens, options["stop_token_ids"], images=request.images)
+        inputs = {"images": request.images, "adapter": request.adapter}
+        expected = expected_output(arrival.prompt, arrival.max_tokens, options["stop_token_ids"], **inputs)
         if FAULTS.keys() & options.get("image_files", {}).values():
             assert request.end in (End.INVALID, End.FAILED, End.ABORT)
             expected = []
         assert h.endings[name] == 1
         assert h.streams[name] == (expected[: len(h.streams[name])] if request.end is End.ABORT else expected)
         assert all(value is None or value >= 0 for value in request.timeline.durations(request.num_generated).values())
-        assert not (all(worker.fixed_shapes for worker in workers) and request.timeline.num_preemptions)
+        if all(worker.fixed_shapes for worker in workers) and "call" not in options:
+            # It never runs out of blocks, so only a better priority preempts it, and only once.
+            assert request.timeline.num_preemptions <= any(each.priority < request.priority for each in h.requests.values())
     h.assert_nothing_leaked()
     return h
 
@@ -275,3 +280,28 @@ def test_images_that_are_shared_evicted_cancelled_or_damaged_change_no_token_and
         assert any(getattr(request.timeline, count) for request in requests)
     assert any(len(request.timeline.waits) > 1 for request in requests)
     assert any(len(set(tower.history)) < len(tower.history) < len(tower.received) for tower in towers)
+
+
+def run_tenant_traffic(seed):
+    """The images' traffic and its kinds of worker, with a KV store and roles, as calls of several tenants."""
+    rng = Random(seed)
+    store = {"store_identity": "s"} if rng.random() < 0.3 else {}
+    roles = rng.choice([[""], [""], ["", ""], ["", "", ""], ["prefill", "decode"] if store else [""]])
+    workers = [image_worker(rng) for _ in roles]
+    if store:
+        workers = [replace(limits(max_num_seqs=rng.randint(1, 4), image_cache_tokens=200), **store, role=r) for r in roles]
+    tenants = [Tenant(name, rng.choice([0.1, 1, 3]), cache_group=rng.choice(["", "g"])) for name in "wxyz"]
+    requests = image_arrivals(rng, max(worker.capacity for worker in workers))
+    for options in {id(arrival.options): arrival.options for arrival in requests}.values():
+        options |= {"call": Call(rng.choice(tenants)), "adapter": rng.choice(["", "", *ADAPTERS])}
+    config = {"long_prefill_token_threshold": rng.choice([0, 0, 0, 64]), "burst_seconds": rng.choice([0, 0.04])}
+    if any(worker.fixed_shapes for worker in workers):
+        config["long_prefill_token_threshold"] = 0
+    deaths = {rng.randint(0, LAST_ARRIVAL): rng.randint(0, 2) for _ in range(rng.choice([0, 0, 2]))}
+    return run_traffic(workers, config, requests, rng.choice([1, 2, 2]), deaths, rng)
+
+
+def test_tenants_calls_and_adapters_that_preempt_each_other_change_no_token_and_leak_nothing():
+    runs = [run_tenant_traffic(seed) for seed in range(60)]
+    roomy = [h for h in runs if all(replica.limits.num_blocks > 30 for replica in h.workers)]
+    assert sum(request.timeline.num_preemptions for h in roomy for request in h.requests.values()) > 20

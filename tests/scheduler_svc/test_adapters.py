@@ -1,0 +1,72 @@
+"""Which adapter a name leads to, and what a worker is told to hold."""
+
+from itertools import permutations
+
+import pytest
+
+from scheduler_svc.core.adapters import Adapter, AdapterRegistry
+from scheduler_svc.dispatch.adapters import RELEASE_SECONDS, RETRY_SECONDS, WorkerAdapters
+from steeple.v1 import worker_pb2 as pb
+
+
+def served(registry, revision="r"):
+    return {adapter.name: adapter.fingerprint for adapter in registry.routes(revision)}
+
+
+def test_the_last_worker_to_start_decides_a_declared_name_until_it_leaves():
+    registry = AdapterRegistry()
+    registry.join("new", [Adapter("sql", "v2", 20, "r"), Adapter("extra", "x", 20, "r")])
+    registry.join("old", [Adapter("sql", "v1", 10, "r")])
+    assert served(registry) == {"extra": "x", "sql": "v2"} and not served(registry, "another")
+    registry.leave("new", now=5)
+    assert not registry.expire(left_before=4) and served(registry) == {"extra": "x", "sql": "v1"}
+    assert registry.expire(left_before=5) and served(registry) == {"sql": "v1"}
+
+
+def test_a_load_outranks_later_workers_and_an_unload_only_earlier_ones():
+    registry = AdapterRegistry()
+    registry.join("first", [Adapter("sql", "v1", 10, "r")])
+    registry.change(Adapter("sql", "v2", revision="r", path="sql"), wall_clock_ns=5)
+    registry.join("second", [Adapter("sql", "v1", 20, "r")])
+    assert served(registry) == {"sql": "v2"}
+    registry.change(Adapter("sql"), wall_clock_ns=5)
+    assert served(registry) == {}
+    registry.join("third", [Adapter("sql", "v3", 30, "r")])
+    assert served(registry) == {"sql": "v3"}
+
+
+def test_a_new_scheduler_ends_with_the_last_change_whatever_it_hears_first():
+    registry, copies = AdapterRegistry(), []
+    for name, fingerprint in ("a", "1"), ("b", "2"), ("a", "3"), ("b", ""):
+        registry.change(Adapter(name, fingerprint, revision="r"), wall_clock_ns=0)
+        copies.append(list(registry.changes.values()))
+    for order in permutations(copies):
+        successor = AdapterRegistry()
+        for copy in order:
+            successor.recall(copy)
+        assert served(successor) == {"a": "3"}
+
+
+def test_a_worker_is_asked_once_for_what_it_lacks_and_again_after_a_failure():
+    sent, wanted = [], [Adapter("a", "1", path="a"), Adapter("twin", "1", path="b"), Adapter("declared", "2")]
+    worker = WorkerAdapters("w", [], sent.append)
+    for now in (0, 1):
+        worker.load_missing(wanted, now)
+    worker.receive(pb.AdapterNews(id=1, error="no such folder"), 2)
+    worker.load_missing(wanted, 3)
+    assert len(sent) == 1 and worker.errors == {"1": "no such folder"}
+    worker.load_missing(wanted, 2 + RETRY_SECONDS)
+    worker.receive(pb.AdapterNews(id=2, fingerprint="1"), 20)
+    assert len(sent) == 2 and worker.held == {"1"} and not worker.errors
+    with pytest.raises(ValueError, match="nobody asked"):
+        worker.receive(pb.AdapterNews(id=2, fingerprint="1"), 20)
+
+
+def test_an_adapter_is_released_a_while_after_its_last_use_and_never_across_a_load():
+    sent = []
+    worker = WorkerAdapters("w", [pb.Adapter(name="declared", fingerprint="0"), pb.Adapter(fingerprint="1")], sent.append)
+    assert not worker.release_unused({"1"}, 0) and not worker.release_unused((), 100)
+    worker.load("again")
+    assert not worker.release_unused((), 100 + RELEASE_SECONDS)
+    worker.receive(pb.AdapterNews(id=1, error="broken"), 200)
+    assert worker.release_unused((), 200) and worker.held == {"0"} and sent[-1].adapter_releases == ["1"]
