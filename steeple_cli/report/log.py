@@ -22,6 +22,8 @@ class Log:
         self.workers: list[str | None] = []
         self.models: list[str | None] = []
         self.revisions: list[str | None] = []
+        self.tenants: list[str | None] = []
+        self.adapters: list[str | None] = []
         self.finish_reasons: list[str] = []
         self._numbers = array("d")  # Row after row: 8 bytes a number, where a float in a tuple takes 32.
         self.files: list[str] = []
@@ -39,6 +41,8 @@ class Log:
         self.workers.append(record.worker and sys.intern(record.worker))
         self.models.append(record.model and sys.intern(record.model))
         self.revisions.append(record.revision and sys.intern(record.revision))
+        self.tenants.append(record.tenant and sys.intern(record.tenant))
+        self.adapters.append(record.adapter and sys.intern(record.adapter))
         self.finish_reasons.append(sys.intern(record.finish_reason))
         self._numbers.frombytes(_pack(*record.numbers))  # Faster than extend().
 
@@ -46,7 +50,10 @@ class Log:
         """With another record of the same request."""
         self.workers[index] = record.worker
         self.finish_reasons[index] = record.finish_reason
+        self.models[index] = record.model
         self.revisions[index] = record.revision
+        self.tenants[index] = record.tenant
+        self.adapters[index] = record.adapter
         self._numbers[index * _WIDTH : (index + 1) * _WIDTH] = array("d", record.numbers)
 
     @staticmethod
@@ -59,7 +66,7 @@ class Log:
 
     def part(self, rows: list[int]) -> "Log":
         part = Log()
-        for name in ("request_ids", "workers", "models", "revisions", "finish_reasons"):
+        for name in ("request_ids", "workers", "models", "revisions", "tenants", "adapters", "finish_reasons"):
             getattr(part, name).extend(map(getattr(self, name).__getitem__, rows))
         part._numbers.frombytes(np.frombuffer(self._numbers).reshape(-1, _WIDTH)[rows].data.cast("B"))
         part.files = self.files

@@ -59,6 +59,9 @@ class Numbers(NamedTuple):
     restored_tokens: float = 0
     restore: float = nan  # NaN without a KV store.
     recomputed_tokens: float = nan
+    worker_seconds: float = nan
+    prefilled_tokens: float = nan
+    choice: float = 0
 
 
 class Record(NamedTuple):
@@ -71,6 +74,8 @@ class Record(NamedTuple):
     attempt: int = 0
     model: str | None = None
     revision: str | None = None
+    tenant: str | None = None
+    adapter: str | None = None
 
 
 class _Kind(msgspec.Struct):
@@ -114,6 +119,11 @@ class _Fields(_Kind, kw_only=True):
     num_restored_tokens: Amount = 0
     restore_seconds: Amount | None = None
     num_recomputed_tokens: Amount | None = None
+    tenant: str | None = None
+    adapter: str | None = None
+    worker_time_seconds: Amount | None = None
+    num_prefilled_tokens: Amount | None = None
+    choice: Amount = 0
 
 
 _read_kind = msgspec.json.Decoder(_Kind).decode
@@ -179,11 +189,11 @@ def _record(fields: _Fields) -> Record:
         fields.model is not None and fields.max_tokens_param == 0,
         *(fields.num_images, fields.image_encode_seconds),
         *(fields.num_restored_tokens, fields.restore_seconds, fields.num_recomputed_tokens),
+        *(fields.worker_time_seconds, fields.num_prefilled_tokens, fields.choice),
     )
     known = Numbers._make([nan if number is None else number for number in numbers])
-    return Record(
-        fields.request_id, fields.worker, reason, known, fields.key, fields.attempt, fields.model, fields.revision
-    )
+    labels = (fields.model, fields.revision, fields.tenant, fields.adapter)
+    return Record(fields.request_id, fields.worker, reason, known, fields.key, fields.attempt, *labels)
 
 
 def _time(timestamp: str) -> tuple[float, bool]:

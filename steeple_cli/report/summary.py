@@ -133,7 +133,7 @@ def summarise(log: Log, top: int) -> Summary:
         prefill_chunks=log.total("chunks"),
         preempted_requests=int(np.count_nonzero(log.column("preemptions") > 0)),
         migrated_requests=int(np.count_nonzero(log.column("migrations") > 0)),
-        phases={phase: _spread(log.column(phase)) for phase in PHASES if phase not in absent},
+        phases={phase: spread(log.column(phase)) for phase in PHASES if phase not in absent},
         shares=shares(log.seconds_by_cause()),
         tail_shares=shares(log.seconds_by_cause(slowest[: ceil(len(log) / 100)])),
         workers=_workers(log),
@@ -175,7 +175,7 @@ def timestamp(log: Log, seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).replace(tzinfo=None).isoformat(timespec="milliseconds") + zone
 
 
-def _spread(values: Column) -> Spread:
+def spread(values: Column) -> Spread:
     """Percentiles by nearest rank, so that each is a value that some request saw."""
     ranked = np.sort(values[~np.isnan(values)])
     if not (count := len(ranked)):
@@ -188,7 +188,7 @@ def _workers(log: Log) -> list[Worker]:
     e2e = log.column("e2e")
     per_token = log.column("decode_only_per_token")
     return [
-        Worker(worker, _spread(e2e[rows]), _spread(per_token[rows]), log.models[rows[0]], log.revisions[rows[0]])
+        Worker(worker, spread(e2e[rows]), spread(per_token[rows]), log.models[rows[0]], log.revisions[rows[0]])
         for worker, rows in log.rows_by(log.workers).items()
         if worker is not None
     ]
@@ -201,7 +201,7 @@ def _models(log: Log) -> list[Model]:
             model,
             int(prompt[rows].sum()),
             int(generated[rows].sum()),
-            _spread(e2e[rows]),
+            spread(e2e[rows]),
             shares(log.seconds_by_cause(rows)),
             dict(Counter(filter(None, map(log.revisions.__getitem__, rows)))),
         )

@@ -15,14 +15,10 @@ PIPE_WIDTH = 240
 
 
 def show(summary: Summary, advice: list[Advice]) -> None:
-    # Without markup or emoji codes, a request called "[red]" or ":smile:" is printed as it is.
-    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else PIPE_WIDTH)
-    for line in (*tables.overview(summary), *(f"Note: {note}" for note in summary.notes)):
-        console.print(line, soft_wrap=True)
-    for table in (tables.models, tables.phases, tables.causes, tables.workers, tables.slowest):
-        if (cells := table(summary)).rows:
-            console.print(f"\n{cells.title}", style="bold")
-            console.print(_table(cells))
+    lines = [*tables.overview(summary), *(f"Note: {note}" for note in summary.notes)]
+    kinds = (tables.models, tables.phases, tables.causes, tables.workers, tables.slowest)
+    show_tables(lines, [table(summary) for table in kinds])
+    console = _console()
     console.print("\nWhat to change", style="bold")
     for number, item in enumerate(advice, 1):
         for indent, text in ((f"{number}. ", item.finding), ("   ", item.change)):
@@ -30,6 +26,21 @@ def show(summary: Summary, advice: list[Advice]) -> None:
             console.print(wrapper.fill(text))
     if not advice:
         console.print("No cause stands out.")
+
+
+def show_tables(lines: list[str], all_cells: list[tables.Cells]) -> None:
+    console = _console()
+    for line in lines:
+        console.print(line, soft_wrap=True)
+    for cells in all_cells:
+        if cells.rows:
+            console.print(f"\n{cells.title}", style="bold")
+            console.print(_table(cells))
+
+
+def _console() -> Console:
+    # Without markup or emoji codes, a request called "[red]" or ":smile:" is printed as it is.
+    return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else PIPE_WIDTH)
 
 
 def _table(cells: tables.Cells) -> Table:
