@@ -93,6 +93,8 @@ services:
     environment:
       <<: *environment
       STEEPLE_API_KEY:
+      # deploy/compose/keys.yaml mounts the file. If that is forgotten, the gateway stops rather than run without it.
+      STEEPLE_KEYS:
       STEEPLE_ALLOWED_ORIGINS:
     ports:
       - ${GATEWAY_ADDRESS:-127.0.0.1}:${GATEWAY_HTTP_PORT:-8000}:8000

@@ -66,12 +66,17 @@ def compose_command():
     return (tool("docker-compose"),)
 
 
-def compose_services(*profiles, **variables):
-    """As a shell with only these variables would get them."""
+def compose_config(profiles, overrides, variables):
+    """As a shell with only these variables would get it."""
     command = [*compose_command(), "-f", "compose.yaml", f"--env-file={os.devnull}"]
+    command += [f"--file={override}" for override in overrides]
     command += [f"--profile={profile}" for profile in profiles]
     env = {name: os.environ[name] for name in ("PATH", "HOME", "DOCKER_HOST") if name in os.environ} | variables
-    return json.loads(output(*command, "config", "--format=json", env=env))["services"]
+    return json.loads(output(*command, "config", "--format=json", env=env))
+
+
+def compose_services(*profiles, **variables):
+    return compose_config(profiles, [], variables)["services"]
 
 
 @cache
