@@ -94,4 +94,4 @@ def _print_usage(log: "Log", labels: list[str], as_json: bool, as_csv: bool) -> 
         # As bytes, so that neither the locale nor click changes a name.
         click.echo(usage_formats.as_csv(labels, groups, sys.stdout.isatty()).encode(), nl=False)
     else:
-        terminal.show_tables(usage_formats.overview(log, groups), usage_formats.as_tables(labels, groups))
+        terminal.show_unfolded(usage_formats.overview(log, groups), usage_formats.as_tables(labels, groups))

@@ -17,8 +17,8 @@ PIPE_WIDTH = 240
 def show(summary: Summary, advice: list[Advice]) -> None:
     lines = [*tables.overview(summary), *(f"Note: {note}" for note in summary.notes)]
     kinds = (tables.models, tables.phases, tables.causes, tables.workers, tables.slowest)
-    show_tables(lines, [table(summary) for table in kinds])
-    console = _console()
+    console = _console(None if sys.stdout.isatty() else PIPE_WIDTH)
+    _print(console, lines, [table(summary) for table in kinds])
     console.print("\nWhat to change", style="bold")
     for number, item in enumerate(advice, 1):
         for indent, text in ((f"{number}. ", item.finding), ("   ", item.change)):
@@ -28,8 +28,12 @@ def show(summary: Summary, advice: list[Advice]) -> None:
         console.print("No cause stands out.")
 
 
-def show_tables(lines: list[str], all_cells: list[tables.Cells]) -> None:
-    console = _console()
+def show_unfolded(lines: list[str], all_cells: list[tables.Cells]) -> None:
+    """Runs past a narrow terminal's edge, since fitting so many columns would split names and numbers."""
+    _print(_console(PIPE_WIDTH), lines, all_cells)
+
+
+def _print(console: Console, lines: list[str], all_cells: list[tables.Cells]) -> None:
     for line in lines:
         console.print(line, soft_wrap=True)
     for cells in all_cells:
@@ -38,9 +42,9 @@ def show_tables(lines: list[str], all_cells: list[tables.Cells]) -> None:
             console.print(_table(cells))
 
 
-def _console() -> Console:
+def _console(width: int | None) -> Console:
     # Without markup or emoji codes, a request called "[red]" or ":smile:" is printed as it is.
-    return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else PIPE_WIDTH)
+    return Console(markup=False, emoji=False, highlight=False, width=width)
 
 
 def _table(cells: tables.Cells) -> Table:
