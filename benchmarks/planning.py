@@ -1,4 +1,4 @@
-"""How long the scheduler takes over a step: for one crowded worker, and for fleets of 10 and 100."""
+"""How long the scheduler takes over a step: for one crowded worker with 1 and 1,000 tenants, and for fleets of 10 and 100."""
 
 import heapq
 import random
@@ -7,6 +7,7 @@ from statistics import mean, median, quantiles
 from time import perf_counter
 
 from scheduler_svc.core.plan import Result
+from scheduler_svc.core.tenants import Call, Tenant
 from scheduler_svc.dispatch.plan_serializer import PlanSerializer
 from scheduler_svc.dispatch.session import GatewaySession, RequestContext
 from steeple.v1.worker_pb2 import Sampling
@@ -23,8 +24,9 @@ LOADS = {
 }
 
 
-def one_worker() -> None:
+def one_worker(num_tenants: int) -> None:
     """256 running and 10,000 waiting."""
+    tenants = [Tenant(str(number), 1 + number % 3) for number in range(num_tenants)]
     worker = limits(**WORKER | {"max_num_seqs": 256, "num_blocks": 20_000})
     h = Harness(worker, plans_in_flight=2, target_itl_seconds=None)
     planning, applying = [], []
@@ -32,7 +34,12 @@ def one_worker() -> None:
     serializer = PlanSerializer(defaultdict(lambda: RequestContext(session, 0, Sampling(), False, "")))
     for _ in range(1500):
         while len(h.core.waiting) < 10_000:
-            h.add(str(len(h.requests)), 256, 100 + len(h.requests) % 300)
+            h.add(
+                str(len(h.requests)),
+                256,
+                100 + len(h.requests) % 300,
+                call=Call(tenants[len(h.requests) % num_tenants]),
+            )
         started = perf_counter()
         plan = h.core.plan(h.replica, h.now)
         serializer.serialize(plan).SerializeToString()
@@ -42,9 +49,8 @@ def one_worker() -> None:
             planning.append((planned - started) * 1000)
             applying.append((perf_counter() - planned) * 1000)
     for name, times in (("plan and encode", planning), ("apply the result", applying)):
-        print(
-            f"{name}: median {median(times):.2f} ms, p99 {quantiles(times, n=100)[-1]:.2f} ms over {len(times)} steps"
-        )
+        p99 = quantiles(times, n=100)[-1]
+        print(f"{num_tenants} tenants, {name}: median {median(times):.2f} ms, p99 {p99:.2f} ms over {len(times)} steps")
 
 
 def fleet(num_workers: int, requests_per_worker: float, num_prefixes: int, num_steps: int = 6000) -> list[float]:
@@ -76,7 +82,8 @@ def fleet(num_workers: int, requests_per_worker: float, num_prefixes: int, num_s
 
 
 def main() -> None:
-    one_worker()
+    one_worker(1)
+    one_worker(1000)
     for name, load in LOADS.items():
         for num_workers in (10, 100):
             times = fleet(num_workers, *load)

@@ -97,6 +97,7 @@ class Metrics:
                 metric.labels(tenant)
 
     def count_refusal(self, tenant: str) -> None:
+        self.watch_tenant(tenant)
         self._refusals.labels(tenant).inc()
 
     def observe(self, record: dict[str, Any]) -> None:

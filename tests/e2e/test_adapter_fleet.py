@@ -61,7 +61,9 @@ def test_an_adapter_is_a_model_on_every_front_from_its_load_to_its_unload(fleet,
     with client.stream(PROMPT, model="sql", max_tokens=50) as stream:
         first = next(stream).token_ids
         assert unload(fleet, "sql").status == 200
-        assert first + [token for chunk in stream for token in chunk.token_ids] == expected_output(PROMPT, 50, adapter="s")
+        assert first + [token for chunk in stream for token in chunk.token_ids] == expected_output(
+            PROMPT, 50, adapter="s"
+        )
     assert unload(fleet, "sql").status == 404 and not any(model.name == "sql" for model in client.status().models)
     with pytest.raises(ModelNotFoundError):
         check(client, "sql", "s")
@@ -120,6 +122,7 @@ def test_loads_and_unloads_outlive_the_scheduler_and_reach_later_workers(fleet, 
         service.kill()
         service.start()
     fleet.gateway.wait_ready()
-    check(client, "kept", "kept")
-    check(client, "declared", "d")
-    assert [model.name for model in client.status().models] == ["tiny", "declared", "kept", "overwritten"]
+    with fleet.client(api_key=KEY) as fresh:
+        check(fresh, "kept", "kept")
+        check(fresh, "declared", "d")
+        assert [model.name for model in fresh.status().models] == ["tiny", "declared", "kept", "overwritten"]

@@ -5,7 +5,7 @@ import json
 import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import grpc
 import jsonschema
@@ -63,8 +63,12 @@ def fleet(tmp_path_factory):
             adapters={"bobs-tuning": "f1", "secret-tuning": "f2"},
             step_seconds=0.01,
         )
-        stack.add_fake_worker(model={"name": "secret-embedder", "kind": "MODEL_KIND_EMBED", "encoder": {"dimensions": 4}})
-        stack.add_fake_worker(model={"name": "secret-ranker", "kind": "MODEL_KIND_RERANK", "encoder": {"dimensions": 1}})
+        stack.add_fake_worker(
+            model={"name": "secret-embedder", "kind": "MODEL_KIND_EMBED", "encoder": {"dimensions": 4}}
+        )
+        stack.add_fake_worker(
+            model={"name": "secret-ranker", "kind": "MODEL_KIND_RERANK", "encoder": {"dimensions": 1}}
+        )
         for service in stack.services:
             service.wait_ready()
         eventually(lambda: all(len(call(g, ROOT_KEY, "/v1/models").json()["data"]) == 6 for g in stack.gateways))
@@ -154,7 +158,14 @@ def test_every_route_and_rpc_is_known_and_takes_just_the_keys_that_it_should(fle
     steeple("keys", "remove", "leaver", "--keys", fleet.file)
     eventually(lambda: all(call(each, revoked, "/metrics").status == 401 for each in fleet.gateways))
     stored_hash = re.search(r"sha256:\w+", fleet.file.read_text())[0]
-    roles = {None: OPEN, revoked: OPEN, stored_hash: OPEN, fleet.keys["alice"]: TENANT, fleet.keys["ops"]: ADMIN, ROOT_KEY: ADMIN}
+    roles = {
+        None: OPEN,
+        revoked: OPEN,
+        stored_hash: OPEN,
+        fleet.keys["alice"]: TENANT,
+        fleet.keys["ops"]: ADMIN,
+        ROOT_KEY: ADMIN,
+    }
     for key, role in roles.items():
         for route, (needs, body, status) in ROUTES.items():
             if needs != OPEN and role not in (needs, ADMIN):
@@ -181,7 +192,11 @@ def test_a_broken_file_keeps_the_last_good_one_and_its_line_is_logged(fleet, cli
 def test_to_a_tenant_the_models_of_others_do_not_exist(fleet, client):
     bob, key = client("bob"), fleet.keys["bob"]
     listed = call(fleet.gateway, key, "/v1/models").json()["data"]
-    assert [(each["id"], each.get("parent")) for each in listed] == [("chat", None), ("gpt", None), ("bobs-tuning", "chat")]
+    assert [(each["id"], each.get("parent")) for each in listed] == [
+        ("chat", None),
+        ("gpt", None),
+        ("bobs-tuning", "chat"),
+    ]
     status = bob.status()
     assert [model.name for model in status.models] == ["chat", "bobs-tuning"] and status.model == "chat"
     assert [worker.model for worker in status.workers] == ["chat"]
@@ -247,8 +262,10 @@ def test_the_limit_on_tokens_counts_prompts_once_and_all_output(fleet, client, t
         assert 30 < int(headers["retry-after"]) <= 60 and refused.value.code == "rate_limit_exceeded"
     line = {"custom_id": "big", "method": "POST", "url": "/v1/completions", "body": {"prompt": [1] * 61}}
     (tmp_path / "in").write_text(json.dumps(line))
-    with suppress(AssertionError):  # It ends with a failed line, instead of trying for ever.
-        steeple("batch", tmp_path / "in", "-o", tmp_path / "out", "--url", url, "--api-key", fleet.keys["thrifty"])
+    with pytest.raises(AssertionError, match="1 failed"):  # It ends, instead of trying for ever.
+        steeple(
+            "batch", tmp_path / "in", tmp_path / "out", "--url", fleet.gateway.url, "--api-key", fleet.keys["thrifty"]
+        )
     assert "can never fit" in (tmp_path / "out").read_text()
 
 
@@ -297,7 +314,9 @@ def test_a_cancel_reaches_http_callers_and_the_async_client(fleet):
     async def run():
         async with AsyncClient(fleet.gateway.address, api_key=fleet.keys["alice"]) as alice:
             body = {"prompt": "x", "request_id": "both", **LONG}
-            http = asyncio.create_task(asyncio.to_thread(call, fleet.gateway, fleet.keys["alice"], "/v1/completions", body))
+            http = asyncio.create_task(
+                asyncio.to_thread(call, fleet.gateway, fleet.keys["alice"], "/v1/completions", body)
+            )
             own = asyncio.create_task(alice.generate("x", request_id="both", **LONG))
             while len((await alice.top()).requests) < 2:
                 await asyncio.sleep(0.02)
@@ -335,10 +354,12 @@ def test_usage_by_tenant_is_what_its_clients_were_told_across_failovers(fleet, c
     ask("/v1/completions", prompt=[4] * 70, max_tokens=0, echo=True, model="chat")
     ask("/v1/embeddings", input=["some", "texts"])
     eventually(lambda: sum(record["tenant"] == name for record in fleet.records()) >= 12)
-    assert told["cached_tokens"] and Counter(r["num_migrations"] for r in fleet.records() if r["tenant"] == name)[1] == 4
+    assert (
+        told["cached_tokens"] and Counter(r["num_migrations"] for r in fleet.records() if r["tenant"] == name)[1] == 4
+    )
 
     report = json.loads(steeple("report", fleet.folder / "request_metrics.jsonl", "--by", "tenant", "--json"))
-    (row,) = (row for row in report["usage"] if row["tenant"] == name)
+    (row,) = (row for row in report["groups"] if row["tenant"] == name)
     assert {key: row[key] for key in told} == told
     metrics = http_get(fleet.scheduler.metrics_port, "/metrics")[1]
     for key, count in told.items():

@@ -64,7 +64,9 @@ def test_a_worker_is_asked_once_for_what_it_lacks_and_again_after_a_failure():
 
 def test_an_adapter_is_released_a_while_after_its_last_use_and_never_across_a_load():
     sent = []
-    worker = WorkerAdapters("w", [pb.Adapter(name="declared", fingerprint="0"), pb.Adapter(fingerprint="1")], sent.append)
+    worker = WorkerAdapters(
+        "w", [pb.Adapter(name="declared", fingerprint="0"), pb.Adapter(fingerprint="1")], sent.append
+    )
     assert not worker.release_unused({"1"}, 0) and not worker.release_unused((), 100)
     worker.load("again")
     assert not worker.release_unused((), 100 + RELEASE_SECONDS)

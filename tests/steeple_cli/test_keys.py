@@ -129,14 +129,20 @@ def test_a_file_reads_and_grows_however_it_was_saved(path, text):
         (b"# Ours.\nversion = 2\n", "line 2: this release reads only version 1"),
         (b"version = 1\n\n[tenants.a\n", "line 3"),
         (b"version = 1\n[tenants.a]\nsk-secret\n", "line 3"),
-        (b'version = 1\n[tenants.a]\n\nkeys = [\n "sk-secret",\n]\n', "line 4: keys of tenant 'a' must be a list of hashes"),
+        (
+            b'version = 1\n[tenants.a]\n\nkeys = [\n "sk-secret",\n]\n',
+            "line 4: keys of tenant 'a' must be a list of hashes",
+        ),
         (b"version = 1\n[tenants.a]\nweight = 1\n[tenants.b]\nweight = -1\n", "line 5: weight of tenant 'b'"),
         (b'version = 1\n[tenants.a]\nadmin = "false"\n', "line 3: admin of tenant 'a' must be true or false"),
         (b'version = 1\n[tenants.a]\nmodel = ["x"]\n', "line 3: tenant 'a' has a setting that is none of keys, models"),
         (b"version = 1\n\n[tenant.a]\nweight = 1\n", "line 4: only version and"),
         (b"version = 1\n[[tenants]]\nname = 1\n", "each tenant must be a table"),
         (b"version = 1\n[tenants]\na = 1\n", "line 3: each tenant must be a table"),
-        (f'version = 1\ntenants.a.keys = ["{HASH}"]\ntenants.b.keys = ["{HASH}"]'.encode(), "line 3: the tenants 'a' and"),
+        (
+            f'version = 1\ntenants.a.keys = ["{HASH}"]\ntenants.b.keys = ["{HASH}"]'.encode(),
+            "line 3: the tenants 'a' and",
+        ),
         ("version = 1\n".encode("utf-16"), "line 1: it is not UTF-8"),
         (b"version = " + b"[" * 100_000, "not valid TOML"),
     ],
@@ -164,7 +170,12 @@ def test_a_file_of_version_1_opens_whole():
     search, ops = caller(VERSION_1, "search key"), caller(VERSION_1, "ops key")
     tenant = search.tenant
     assert (tenant.name, tenant.weight, tenant.max_concurrent, tenant.tokens_per_minute) == ("search", 3, 8, 100_000)
-    assert (tenant.cache_group, search.models, search.is_admin, ops.is_admin) == ("product", {"chat", "sql"}, False, True)
+    assert (tenant.cache_group, search.models, search.is_admin, ops.is_admin) == (
+        "product",
+        {"chat", "sql"},
+        False,
+        True,
+    )
     assert [search.priority_for(asked) for asked in (0, 5, 6)] == [5, 5, 6] and ops.priority_for(-9) == -9
     with pytest.raises(PermissionDeniedError, match="which is 5"):
         search.priority_for(4)

@@ -130,7 +130,9 @@ def test_saturating_tenants_get_tokens_by_their_weights_and_little_is_recomputed
             for tenant in tenants:
                 unfinished[tenant] = [request for request in unfinished[tenant] if not request.end]
                 while len(unfinished[tenant]) < 2 * slots:
-                    unfinished[tenant] += add(h, tenant, *(round(size * rng.uniform(0.6, 1.4)) for size in shapes[tenant]))
+                    unfinished[tenant] += add(
+                        h, tenant, *(round(size * rng.uniform(0.6, 1.4)) for size in shapes[tenant])
+                    )
                     requests[tenant].append(unfinished[tenant][-1])
             computed += skip_worker(h)
         return computed

@@ -153,7 +153,9 @@ def run_traffic(workers, config, arrivals, in_flight, deaths=None, rng=None, res
         assert all(value is None or value >= 0 for value in request.timeline.durations(request.num_generated).values())
         if all(worker.fixed_shapes for worker in workers) and "call" not in options:
             # It never runs out of blocks, so only a better priority preempts it, and only once.
-            assert request.timeline.num_preemptions <= any(each.priority < request.priority for each in h.requests.values())
+            assert request.timeline.num_preemptions <= any(
+                each.priority < request.priority for each in h.requests.values()
+            )
     h.assert_nothing_leaked()
     return h
 
@@ -289,7 +291,9 @@ def run_tenant_traffic(seed):
     roles = rng.choice([[""], [""], ["", ""], ["", "", ""], ["prefill", "decode"] if store else [""]])
     workers = [image_worker(rng) for _ in roles]
     if store:
-        workers = [replace(limits(max_num_seqs=rng.randint(1, 4), image_cache_tokens=200), **store, role=r) for r in roles]
+        workers = [
+            replace(limits(max_num_seqs=rng.randint(1, 4), image_cache_tokens=200), **store, role=r) for r in roles
+        ]
     tenants = [Tenant(name, rng.choice([0.1, 1, 3]), cache_group=rng.choice(["", "g"])) for name in "wxyz"]
     requests = image_arrivals(rng, max(worker.capacity for worker in workers))
     for options in {id(arrival.options): arrival.options for arrival in requests}.values():
