@@ -6,7 +6,6 @@ import sys
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
-from statistics import median
 from time import perf_counter
 
 from benchmarks.common import GREEDY, SMOL, new_stack, spread
@@ -85,9 +84,7 @@ async def measure(client_of: Callable[[str | None], AsyncClient]) -> None:
         ratios.append(both["heavy"] / both["light"])
         totals.append(both.total() / alone.total())
         print(f"alone {alone.total():.0f} tokens/s; together {both['light']:.0f} and {both['heavy']:.0f}")
-    print(
-        f"weights 1 and 3: a ratio of {spread(ratios)}, and {median(totals):.1%} of one tenant's total: {spread(totals)}"
-    )
+    print(f"weights 1 and 3: a ratio of {spread(ratios)}, and {spread(totals)} of one tenant's total")
 
 
 def main(model: str = SMOL) -> None:

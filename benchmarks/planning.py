@@ -1,4 +1,4 @@
-"""How long the scheduler takes over a step: for one crowded worker with 1 and 1,000 tenants, and for fleets of 10 and 100."""
+"""How long the scheduler takes over a step: for a crowded worker with 1 and 1,000 tenants, and for large fleets."""
 
 import heapq
 import random
@@ -50,7 +50,8 @@ def one_worker(num_tenants: int) -> None:
             applying.append((perf_counter() - planned) * 1000)
     for name, times in (("plan and encode", planning), ("apply the result", applying)):
         p99 = quantiles(times, n=100)[-1]
-        print(f"{num_tenants} tenants, {name}: median {median(times):.2f} ms, p99 {p99:.2f} ms over {len(times)} steps")
+        print(f"{num_tenants} tenants, {name}: median {median(times):.2f} ms, mean {mean(times):.2f}, p99 {p99:.2f}")
+    print(f"{h.replica.totals.num_preemptions} preemptions in {len(h.requests) - len(h.core.waiting)} requests")
 
 
 def fleet(num_workers: int, requests_per_worker: float, num_prefixes: int, num_steps: int = 6000) -> list[float]:

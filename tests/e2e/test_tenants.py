@@ -211,7 +211,7 @@ def test_to_a_tenant_the_models_of_others_do_not_exist(fleet, client):
         assert {code for code, _ in refusals} == {"NOT_FOUND"}
         answers.append(str([*(response.text for response in own), *refusals]).replace(name, "NAME"))
     assert len(set(answers)) == 1 and "secret" not in answers[0]
-    with pytest.raises(InvalidRequestError, match="no model for embeddings, only 'chat', 'bobs-tuning'$"):
+    with pytest.raises(InvalidRequestError, match=r"no model for embeddings, only 'chat', 'bobs-tuning'$"):
         bob.embed("x")
 
 

@@ -29,17 +29,15 @@ def next_claimant(replica: Replica, fleet: Collection[Replica], queue: WaitingQu
 
 def victim_for(claimant: Request, replica: Replica, queue: WaitingQueue) -> Sequence | None:
     share = claimant.share
-    is_newcomer = _is_only_newcomer(claimant, queue)
-    victims = [
-        sequence
-        for sequence in replica.sequences
-        if not (sequence.is_leaving and sequence.decoding)  # Its handoff will free its slot.
-        if (
-            _yields_to_call(sequence, claimant)
-            if sequence.request.share is share
-            else _yields_to_tenant(sequence, claimant, is_newcomer)
-        )
-    ]
+    # A handoff frees its slot by itself.
+    running = [each for each in replica.sequences if not (each.is_leaving and each.decoding)]
+    victims = [each for each in running if each.request.share is share and _yields_to_call(each, claimant)]
+    ahead = [each for each in running if each.request.share.counter > share.counter]
+    num_slots = share.num_running - bool(claimant.preparation)
+    if not num_slots:
+        victims += _victims_for_first_slot(ahead, claimant, replica, queue)
+    if not replica.has_freed_slots_for(share):
+        victims += [each for each in ahead if _exceeds_share(each, share, num_slots)]
     return least_deserving(victims) if victims else None
 
 
@@ -59,15 +57,22 @@ def _queued_candidates(replica: Replica, queue: WaitingQueue) -> Iterator[Reques
                 yield first
 
 
-def _yields_to_tenant(sequence: Sequence, claimant: Request, is_newcomer: bool) -> bool:
-    ours = claimant.share
+def _victims_for_first_slot(
+    ahead: list[Sequence], claimant: Request, replica: Replica, queue: WaitingQueue
+) -> list[Sequence]:
+    """A tenant without a slot gets one at once, unless there are so many like it that this would help nobody."""
+    others = (share for share in queue.tokens_by_share if not share.num_running and share is not claimant.share)
+    num_others = len(list(islice(others, replica.limits.max_num_seqs)))
+    if num_others == replica.limits.max_num_seqs:
+        return []
+    if not num_others and claimant.timeline.scheduled is None:
+        return ahead  # Only now may a tenant lose its last slot, or two would take it from each other at every step.
+    return [each for each in ahead if each.request.share.num_running > 1]
+
+
+def _exceeds_share(sequence: Sequence, ours: Share, num_slots: int) -> bool:
+    """Whether its tenant, which is ahead of ours, should give us its slot."""
     theirs = sequence.request.share
-    lead = theirs.counter - ours.counter
-    if lead <= 0:
-        return False
-    num_slots = ours.num_running - bool(claimant.preparation)
-    if not num_slots and (theirs.num_running > 1 or is_newcomer):
-        return True
     if sequence.max_len - sequence.num_known <= HORIZON_STEPS:  # Waiting for its end costs less.
         return False
     if (num_slots + 1) / ours.weight <= (theirs.num_running - 1) / theirs.weight:
@@ -75,7 +80,7 @@ def _yields_to_tenant(sequence: Sequence, claimant: Request, is_newcomer: bool) 
     # A turn is no shorter than what may have to be recomputed, and ends only at a lead that one slot cannot undo.
     num_generated = len(sequence.request.tokens) - sequence.admitted_len
     has_had_turn = num_generated >= max(TIME_SLICE_TOKENS, sequence.admitted_len)
-    return has_had_turn and lead >= 2 * HORIZON_STEPS * (1 / ours.weight + 1 / theirs.weight)
+    return has_had_turn and theirs.counter - ours.counter >= 2 * HORIZON_STEPS * (1 / ours.weight + 1 / theirs.weight)
 
 
 def _yields_to_call(sequence: Sequence, claimant: Request) -> bool:
@@ -86,13 +91,6 @@ def _yields_to_call(sequence: Sequence, claimant: Request) -> bool:
         return True
     # A call loses its last slot only once, or a stream of better priorities would freeze it for good.
     return request.priority > claimant.priority and not request.timeline.num_preemptions
-
-
-def _is_only_newcomer(request: Request, queue: WaitingQueue) -> bool:
-    """Such a one may take a tenant's last slot. If many could, every request would be preempted as it began."""
-    if request.timeline.scheduled is not None:
-        return False
-    return all(share.num_running or share is request.share for share in queue.tokens_by_share)
 
 
 def _has_enough_ready(request: Request, replica: Replica) -> bool:

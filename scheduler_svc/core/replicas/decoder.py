@@ -1,5 +1,6 @@
 """The scheduler's exact picture of a worker that generates: its slots, its sequences and its plans in flight."""
 
+from collections import deque
 from math import inf
 
 from scheduler_svc.core.cache.history import History
@@ -11,7 +12,11 @@ from scheduler_svc.core.replicas.base import BaseReplica
 from scheduler_svc.core.replicas.preparations import Preparations
 from scheduler_svc.core.replicas.suspects import may_join
 from scheduler_svc.core.request import Preparation, Request, Sequence
+from scheduler_svc.core.tenants import Share
 from scheduler_svc.core.timeline import Clocks
+
+# While requests end at least once in this many steps, their slots even out the tenants' shares with no preemption.
+TURNOVER_STEPS = 32
 
 
 class Replica(BaseReplica[Request, Plan]):
@@ -35,6 +40,8 @@ class Replica(BaseReplica[Request, Plan]):
         self.clocks = Clocks()
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
         self._num_requests = 0
+        # For its last sequences to end: its count of steps then, and their tenants' shares.
+        self._recent_ends: deque[tuple[int, Share]] = deque(maxlen=TURNOVER_STEPS)
         # Those of its requests that another worker was running when it died. Nearly always none.
         self._struck: set[Request] = set()
 
@@ -130,6 +137,11 @@ class Replica(BaseReplica[Request, Plan]):
             return (preparation.slot is not None or self.has_free_slot) and self.has_room_for(request)
         return self.has_spare_slot and self.has_room_for(request)
 
+    def has_freed_slots_for(self, share: Share) -> bool:
+        """Whether other tenants' requests have been ending lately."""
+        since = self.totals.num_steps - TURNOVER_STEPS
+        return any(step > since and owner is not share for step, owner in self._recent_ends)
+
     def count_reusable(self, hashes: list[bytes], num_cached: int) -> int:
         """How many tokens of the prefix with these hashes it has, or can probably load."""
         return max(num_cached, self.history.count_computed(hashes)) if self.limits.store_identity else num_cached
@@ -209,6 +221,8 @@ class Replica(BaseReplica[Request, Plan]):
     def release(self, sequence: Sequence) -> None:
         if not sequence.decoding:
             self.backlog -= sequence.num_known - sequence.num_computed
+        if sequence.request.end:
+            self._recent_ends.append((self.totals.num_steps, sequence.request.share))
         sequence.request.sequence = None
         self.cache.free(sequence)
         self.sequences.remove(sequence)

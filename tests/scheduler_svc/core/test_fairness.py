@@ -154,6 +154,16 @@ def test_many_tenants_on_few_slots_do_not_preempt_each_other_as_they_begin():
     assert preemptions(h) <= 2  # By the first that found no slot, and by the last.
 
 
+def test_shares_even_out_without_preemption_while_requests_keep_ending():
+    rng = Random(0)
+    h = Harness(limits(max_num_seqs=32, num_blocks=2000))
+    for number in range(600):
+        add(h, Tenant(str(number % 100), 1 + number % 100 % 3), 100, rng.randint(100, 400))
+    for _ in range(2000):
+        skip_worker(h)
+    assert preemptions(h) < 0.05 * sum(request.end is not None for request in h.requests.values())
+
+
 def test_an_idle_share_goes_to_the_others_and_earns_no_credit():
     h = Harness(limits(max_num_seqs=8, num_blocks=200))
     add(h, B, 10, 1)
