@@ -22,7 +22,9 @@ class Shares:
         if not share.num_waiting:
             if others := rivals():
                 # It gets no credit for the time in which it asked for nothing.
-                served = max(served, min(other.served for other in others))
+                least = min(other.served for other in others)
+                served = max(served, least)
+                self._lift_satisfied(least)
             else:
                 self._level()
                 served = 0.0
@@ -30,6 +32,12 @@ class Shares:
         share.num_waiting += 1
         self.by_name[tenant.name] = share
         return share
+
+    def _lift_satisfied(self, least: float) -> None:
+        """Nor do those whose requests all run. Left behind a newcomer, they would never have to give it a slot."""
+        for share in self.by_name.values():
+            if share.num_running and not share.num_waiting and share.served < least:
+                share.set_served(least, share.weight)
 
     def _level(self) -> None:
         """While nobody waits, nobody is served at another's cost, so the past does not count."""

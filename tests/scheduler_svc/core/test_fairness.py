@@ -66,6 +66,17 @@ def test_a_tenant_waits_for_no_flood_of_long_generations(worker, weight):
     assert all(h.streams[request.id] == expected_output([7] * 10, 300) for request in flood)
 
 
+def test_a_third_tenant_that_waits_in_debt_shields_no_flood():
+    h = Harness(limits(max_model_len=4096, num_blocks=200))
+    add(h, Tenant("in debt"), 3000, 1000)
+    add(h, A, 10, 1000, n=4)
+    while not h.replica.sequences or {each.request.call.tenant for each in h.replica.sequences} != {A}:
+        skip_worker(h)
+    (short,) = add(h, B, 10, 1)
+    skip_worker(h)
+    assert short.num_generated
+
+
 def test_a_tenant_waits_for_no_long_prompt_of_another():
     h = Harness(limits(max_model_len=4096, num_blocks=200))
     add(h, A, 4000, 1)
