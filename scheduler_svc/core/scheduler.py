@@ -13,7 +13,7 @@ from scheduler_svc.core.config import Config, Limits, Role
 from scheduler_svc.core.plan import Plan, RequestOutput, Result, TransferEnd
 from scheduler_svc.core.policies.interleaved import FixedShapeReplica, InterleavedPolicy
 from scheduler_svc.core.policies.mixed import MixedPolicy
-from scheduler_svc.core.queue.preemption import next_claimant, victim_for
+from scheduler_svc.core.queue.preemption import next_claim
 from scheduler_svc.core.queue.roles import can_hand_off
 from scheduler_svc.core.queue.routing import LOOKAHEAD, offers
 from scheduler_svc.core.queue.waiting import Lane, WaitingQueue
@@ -300,10 +300,9 @@ class Scheduler(BaseScheduler[Request, Replica]):
         """A full worker takes the requests that should not wait for its own to end, and makes room for them."""
         if not (self.waiting or replica.preparations.ready):
             return
-        while replica.is_full and (claimant := next_claimant(replica, self.replicas.values(), self.waiting)):
-            while not replica.can_start(claimant):
-                if (victim := victim_for(claimant, replica, self.waiting)) is None:
-                    return
+        while replica.is_full and (claim := next_claim(replica, self.replicas.values(), self.waiting)):
+            claimant, victims = claim
+            for victim in victims:
                 self._preempt(victim, waits_its_turn=victim.request.call.num_running > 1)
             if not claimant.preparation:
                 replica.preparations.put(replica.take(claimant), replica.preparations.ready)

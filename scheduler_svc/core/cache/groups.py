@@ -3,7 +3,8 @@
 Everything here counts in blocks. A sequence's tables have the same length in every group.
 """
 
-from collections.abc import Container, Mapping
+from collections import Counter
+from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass
 from itertools import filterfalse
 
@@ -39,9 +40,15 @@ class CacheGroup:
     def keep_prefix(self, hashes: list[bytes]) -> None:
         """A request is likely to resume after this prefix. That matters only to a group that forgets."""
 
-    def has_room(self, matched: list[int], num_new: int, owed: Mapping[Sequence, int]) -> bool:
+    def count_freed(self, leaving: Collection[Sequence], matched: list[int]) -> int:
+        """The blocks that only these sequences hold, apart from those that a newcomer has matched."""
+        held = Counter(block for sequence in leaving for block in self.tables[sequence].blocks)
+        others = held.keys() - {PADDING_BLOCK, *matched}
+        return sum(held[block] == self.pool.references[block] for block in others)
+
+    def has_room(self, matched: list[int], num_new: int, owed: Mapping[Sequence, int], num_freed: int) -> bool:
         """For a newcomer that adds `num_new` blocks to its match, beside those that others have yet to add."""
-        return num_new + self.pool.count_free(matched) <= self.pool.num_free - sum(owed.values())
+        return num_new + self.pool.count_free(matched) <= self.pool.num_free + num_freed - sum(owed.values())
 
     def admit(self, sequence: Sequence, matched: list[int], num_cached: int) -> None:
         self.pool.share(matched)
@@ -96,11 +103,11 @@ class WindowGroup(CacheGroup):
     def keep_prefix(self, hashes: list[bytes]) -> None:
         self.pool.favour(hashes[-self._window_blocks :])
 
-    def has_room(self, matched: list[int], num_new: int, owed: Mapping[Sequence, int]) -> bool:
+    def has_room(self, matched: list[int], num_new: int, owed: Mapping[Sequence, int], num_freed: int) -> bool:
         """However far a sequence has to go, it then lives on the blocks that it gives back."""
         needed = min(num_new + self.pool.count_free(matched), self._most_reserved)
         reserved = sum(min(count, max(0, self._most_reserved - self._count_own(s))) for s, count in owed.items())
-        return needed <= self.pool.num_free - reserved
+        return needed <= self.pool.num_free + num_freed - reserved
 
     def confirm(self, sequence: Sequence, num_confirmed: int, hashes: list[bytes]) -> None:
         """A plan in flight starts at or after the confirmed tokens, so it reads none of the blocks that go back."""

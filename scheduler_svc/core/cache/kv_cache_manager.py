@@ -3,7 +3,7 @@
 Its callers count in tokens, and know nothing of the cache's groups.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from scheduler_svc.core.cache.block_pool import BlockPool
@@ -121,8 +121,11 @@ class KvCacheManager:
             hashes = request.reusable_hashes()
             self._keep_prefix(hashes[: self.full.longest_prefix(hashes, self._promised)])
 
-    def can_admit(self, request: Request, hit: CacheHit, capacity: int) -> bool:
-        """Whether its blocks fit beside those that others have yet to take. `capacity` is the worker's, in tokens."""
+    def can_admit(self, request: Request, hit: CacheHit, capacity: int, without: Collection[Sequence] = ()) -> bool:
+        """Whether its blocks fit beside those that others have yet to take, once those in `without` are preempted.
+
+        `capacity` is the worker's, in tokens.
+        """
         # The whole prompt, or it would be preempted half-way, again and again. One that was preempted for want of its
         # next block needs that too.
         needed = len(request.tokens) + (1 if request.timeline.num_preemptions else 0)
@@ -133,9 +136,12 @@ class KvCacheManager:
         owed = {
             sequence: count
             for sequence, table in self._tables.items()
-            if (count := blocks_for(self._reserved(sequence)) - len(table.blocks)) > 0
+            if (count := blocks_for(self._reserved(sequence)) - len(table.blocks)) > 0 and sequence not in without
         }
-        return all(group.has_room(own, num_new, owed) for group, own in zip(self.groups, hit.blocks, strict=True))
+        return all(
+            group.has_room(own, num_new, owed, group.count_freed(without, own) if without else 0)
+            for group, own in zip(self.groups, hit.blocks, strict=True)
+        )
 
     def begin_load(self, request: Request, hit: CacheHit) -> Reservation | None:
         """Reserves blocks for what follows the hit, if there is room and anything that a store could have."""

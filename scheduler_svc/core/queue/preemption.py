@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
+from typing import NamedTuple
 
 from scheduler_svc.core.queue.routing import LOOKAHEAD
 from scheduler_svc.core.queue.waiting import WaitingQueue
@@ -14,23 +15,43 @@ from scheduler_svc.core.tenants import HORIZON_STEPS, Share
 TIME_SLICE_TOKENS = 256
 
 
-def next_claimant(replica: Replica, fleet: Collection[Replica], queue: WaitingQueue) -> Request | None:
-    """A request that the worker keeps waiting, and that has a better right to run than one of its own."""
+class Claim(NamedTuple):
+    request: Request
+    victims: list[Sequence]
+
+
+def next_claim(replica: Replica, fleet: Collection[Replica], queue: WaitingQueue) -> Claim | None:
+    """A request that the worker keeps waiting, and that has a better right to run than enough of its own."""
     prepared = [each.request for each in replica.preparations.ready if not replica.can_start(each.request)]
     for request in chain(prepared, _queued_candidates(replica, queue)):
-        if not victim_for(request, replica, queue) or replica.cache.is_writing_prefix(request):
+        victims = _victims_for(request, replica, queue)
+        if victims is None or replica.cache.is_writing_prefix(request):
             continue
         if request.preparation:
-            return request
+            return Claim(request, victims)
         if not _has_enough_ready(request, replica) and not _suits_a_peer(request, replica, fleet, queue):
-            return request
+            return Claim(request, victims)
     return None
 
 
-def victim_for(claimant: Request, replica: Replica, queue: WaitingQueue) -> Sequence | None:
+def _victims_for(claimant: Request, replica: Replica, queue: WaitingQueue) -> list[Sequence] | None:
+    """Enough for it to start, or None. Too few would be admitted again at once, and recompute for nothing."""
+    victims: list[Sequence] = []
+    victim = _next_victim(claimant, replica, queue, victims)
+    while victim and not replica.can_start(claimant, without=victims):
+        victims.append(victim)
+        # The next is chosen as if this one had gone.
+        victim.request.count_running(-1)
+        victim = _next_victim(claimant, replica, queue, victims)
+    for each in victims:
+        each.request.count_running(1)
+    return victims if victim or (victims and replica.can_start(claimant, without=victims)) else None
+
+
+def _next_victim(claimant: Request, replica: Replica, queue: WaitingQueue, chosen: list[Sequence]) -> Sequence | None:
     share = claimant.share
     # A handoff frees its slot by itself.
-    running = [each for each in replica.sequences if not (each.is_leaving and each.decoding)]
+    running = [each for each in replica.sequences if not (each.is_leaving and each.decoding) and each not in chosen]
     victims = [each for each in running if each.request.share is share and _yields_to_call(each, claimant)]
     ahead = [each for each in running if each.request.share.counter > share.counter]
     num_slots = share.num_running - bool(claimant.preparation)
@@ -110,6 +131,6 @@ def _suits_a_peer(request: Request, replica: Replica, fleet: Collection[Replica]
         gain = peer.cache.count_cached(hashes) - num_cached
         if peer.can_start(request) and (gain >= 0 or not is_routed_here):
             return True
-        if gain > 0 and victim_for(request, peer, queue):
+        if gain > 0 and _victims_for(request, peer, queue):
             return True
     return False

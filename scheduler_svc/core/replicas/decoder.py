@@ -1,6 +1,7 @@
 """The scheduler's exact picture of a worker that generates: its slots, its sequences and its plans in flight."""
 
 from collections import deque
+from collections.abc import Collection
 from math import inf
 
 from scheduler_svc.core.cache.history import History
@@ -62,14 +63,14 @@ class Replica(BaseReplica[Request, Plan]):
         return len(self._free_slots)
 
     @property
-    def has_spare_slot(self) -> bool:
-        """One that no request which it has taken is waiting for."""
-        return len(self._free_slots) > sum(preparation.slot is None for preparation in self.preparations.ready)
+    def num_spare_slots(self) -> int:
+        """The free ones, less those that the requests which it has taken are waiting for. It may be negative."""
+        return len(self._free_slots) - sum(preparation.slot is None for preparation in self.preparations.ready)
 
     @property
     def is_full(self) -> bool:
         """It has no slot or no blocks for another request, and none of its own is about to end."""
-        has_room = self.has_spare_slot and not self.is_short_of_blocks
+        has_room = self.num_spare_slots > 0 and not self.is_short_of_blocks
         return not (has_room or any(sequence.is_spent for sequence in self.sequences))
 
     @property
@@ -128,14 +129,16 @@ class Replica(BaseReplica[Request, Plan]):
         role = self.limits.role
         return self.accepts(request) and (role == request.role or Role.BOTH in (role, request.role))
 
-    def has_room_for(self, request: Request) -> bool:
-        return self.cache.can_admit(request, self.cache.get_computed_blocks(request), self.capacity)
+    def has_room_for(self, request: Request, without: Collection[Sequence] = ()) -> bool:
+        return self.cache.can_admit(request, self.cache.get_computed_blocks(request), self.capacity, without)
 
-    def can_start(self, request: Request) -> bool:
-        """Whether there are a slot and blocks for it."""
+    def can_start(self, request: Request, without: Collection[Sequence] = ()) -> bool:
+        """Whether there are a slot and blocks for it, once those in `without` are preempted."""
         if preparation := request.preparation:
-            return (preparation.slot is not None or self.has_free_slot) and self.has_room_for(request)
-        return self.has_spare_slot and self.has_room_for(request)
+            num_slots = self.num_free_slots + (preparation.slot is not None)
+        else:
+            num_slots = self.num_spare_slots
+        return num_slots + len(without) > 0 and self.has_room_for(request, without)
 
     def has_freed_slots_for(self, share: Share) -> bool:
         """Whether other tenants' requests have been ending lately."""

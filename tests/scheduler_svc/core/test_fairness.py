@@ -37,10 +37,12 @@ def preemptions(h):
     return sum(replica.totals.num_preemptions for replica in h.workers)
 
 
-def skip_worker(h):
+def skip_worker(h, replica=None):
     """One step without the model-free worker, which is too slow for long runs. Returns the tokens that it computed."""
-    plan = h.core.plan(h.replica, 0)
-    h.core.complete(h.replica, Result(plan.step, [1] * plan.num_samples, 0.01), 0)
+    replica = replica or h.replica
+    if (plan := h.core.plan(replica, 0)) is None:
+        return 0
+    h.core.complete(replica, Result(plan.step, [1] * plan.num_samples, 0.01), 0)
     return sum(plan.counts)
 
 
@@ -154,6 +156,16 @@ def test_saturating_tenants_get_tokens_by_their_weights_and_little_is_recomputed
     computed = run(shapes, 60_000 if slots > 2 else 12_000)
     assert served(second) / (served(first) - before) == pytest.approx(3, rel=0.1)
     assert served(first) + served(second) - before > 0.95 * computed
+
+
+def test_nobody_is_preempted_for_a_long_prompt_until_that_makes_enough_room():
+    h = Harness(limits(max_model_len=4096, max_num_seqs=8, num_blocks=70, max_num_batched_tokens=512), workers=2)
+    for _ in range(16):
+        add(h, A, 2000, 300)
+        add(h, B, 10, 2000)
+    computed = sum(skip_worker(h, replica) for _ in range(600) for replica in h.workers)
+    useful = sum(each.timeline.num_prefilled_tokens + each.num_generated for each in h.requests.values())
+    assert useful > 0.6 * computed
 
 
 def test_many_tenants_on_few_slots_do_not_preempt_each_other_as_they_begin():
