@@ -96,12 +96,15 @@ def _exceeds_share(sequence: Sequence, ours: Share, num_slots: int) -> bool:
     theirs = sequence.request.share
     if sequence.max_len - sequence.num_known <= HORIZON_STEPS:  # Waiting for its end costs less.
         return False
+    lead = theirs.counter - ours.counter
+    # Moving a slot takes this much off the lead. With less, it would win the slot back as soon as one is free.
+    swing = HORIZON_STEPS * (1 / ours.weight + 1 / theirs.weight)
     if (num_slots + 1) / ours.weight <= (theirs.num_running - 1) / theirs.weight:
-        return True
+        return lead >= swing
     # A turn is no shorter than what may have to be recomputed, and ends only at a lead that one slot cannot undo.
     num_generated = len(sequence.request.tokens) - sequence.admitted_len
     has_had_turn = num_generated >= max(TIME_SLICE_TOKENS, sequence.admitted_len)
-    return has_had_turn and theirs.counter - ours.counter >= 2 * HORIZON_STEPS * (1 / ours.weight + 1 / theirs.weight)
+    return has_had_turn and lead >= 2 * swing
 
 
 def _yields_to_call(sequence: Sequence, claimant: Request) -> bool:

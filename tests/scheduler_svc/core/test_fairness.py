@@ -163,9 +163,21 @@ def test_nobody_is_preempted_for_a_long_prompt_until_that_makes_enough_room():
     for _ in range(16):
         add(h, A, 2000, 300)
         add(h, B, 10, 2000)
-    computed = sum(skip_worker(h, replica) for _ in range(600) for replica in h.workers)
-    useful = sum(each.timeline.num_prefilled_tokens + each.num_generated for each in h.requests.values())
-    assert useful > 0.6 * computed
+    for _ in range(600):
+        for replica in h.workers:
+            skip_worker(h, replica)
+    assert preemptions(h) < 60
+
+
+def test_short_requests_and_long_ones_do_not_pass_a_slot_back_and_forth():
+    h = Harness(limits(max_model_len=4096, max_num_seqs=16, num_blocks=1000, max_num_batched_tokens=512))
+    for _ in range(24):
+        add(h, A, 10, 2000)
+    for _ in range(600):
+        add(h, B, 10, 5)
+    for _ in range(400):
+        skip_worker(h)
+    assert preemptions(h) < 20
 
 
 def test_many_tenants_on_few_slots_do_not_preempt_each_other_as_they_begin():
