@@ -54,7 +54,7 @@ def parse(data: bytes) -> dict[str, dict[str, Any]]:
     if "version" not in content:
         raise KeysFileError(f"line 1: it must begin with version = {VERSION}")
     for place, problem in _problems(content):
-        raise KeysFileError(f"line {_line_of(text, place)}: {problem}")
+        raise _error_at(text, place, problem)
     tenants: dict[str, dict[str, Any]] = content.get("tenants", {})
     return tenants
 
@@ -100,6 +100,15 @@ def _fits(value: object, kind: Any) -> bool:
     except (msgspec.ValidationError, UnicodeError):
         return False
     return True
+
+
+def _error_at(text: str, place: Place, problem: str) -> KeysFileError:
+    from tomlkit.exceptions import TOMLKitError
+
+    try:
+        return KeysFileError(f"line {_line_of(text, place)}: {problem}")
+    except TOMLKitError:  # It refuses some layouts that are valid.
+        return KeysFileError(problem)
 
 
 def _line_of(text: str, place: Place) -> int:

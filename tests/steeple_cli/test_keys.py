@@ -138,6 +138,7 @@ def test_a_file_reads_and_grows_however_it_was_saved(path, text):
         (b'version = 1\n[tenants.a]\nmodel = ["x"]\n', "line 3: tenant 'a' has a setting that is none of keys, models"),
         (b"version = 1\n\n[tenant.a]\nweight = 1\n", "line 4: only version and"),
         (b"version = 1\n[[tenants]]\nname = 1\n", "each tenant must be a table"),
+        (b"version = 1\n[[tenants.a]]\n[tenants]\n[tenants.a.limits]\n", "each tenant must be a table"),
         (b"version = 1\n[tenants]\na = 1\n", "line 3: each tenant must be a table"),
         (
             f'version = 1\ntenants.a.keys = ["{HASH}"]\ntenants.b.keys = ["{HASH}"]'.encode(),
