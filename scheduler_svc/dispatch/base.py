@@ -110,6 +110,8 @@ class BaseDispatcher(ABC, Generic[RequestT, ReplicaT]):
             if context.session is session:
                 self.core.finish(request, End.ABORT, now)
                 self._orphans[request] = now
+                # Only its record waits. Its client is probably trying another gateway already.
+                self._quotas.close(request.call)
 
     def record_orphans(self, grace: float) -> None:
         for request in [request for request, since in self._orphans.items() if monotonic() - since >= grace]:
@@ -185,8 +187,8 @@ class BaseDispatcher(ABC, Generic[RequestT, ReplicaT]):
     def _forget(self, request: RequestT) -> RequestContext:
         context = self.contexts.pop(request)
         del self._by_key[context.key]
-        self._orphans.pop(request, None)
-        self._quotas.close(request.call)
+        if self._orphans.pop(request, None) is None:
+            self._quotas.close(request.call)
         return context
 
 

@@ -251,6 +251,18 @@ def test_the_limit_on_concurrent_requests_holds_across_gateways_and_models(fleet
         client("few", gateway).generate([1], max_tokens=1, stop="x")
 
 
+def test_the_requests_of_a_lost_gateway_stop_counting_at_once(fleet, client):
+    few = client("few")
+    with begun(client("few", gateway=1).stream([1], request_id="orphan", **LONG)):
+        fleet.gateways[1].kill()
+    fleet.gateways[1].start()
+    try:
+        eventually(lambda: not few.top().requests)
+        assert few.generate([1], max_tokens=1).token_ids
+    finally:
+        fleet.gateways[1].wait_ready()
+
+
 def test_the_limit_on_tokens_counts_prompts_once_and_all_output(fleet, client, tmp_path):
     client("thrifty").generate([1] * 50, max_tokens=20, n=3)
     url = f"{fleet.gateways[1].url}/v1"
