@@ -222,6 +222,10 @@ def test_a_tenant_with_only_an_adapter_gets_it_by_default_and_not_its_base(fleet
         carol.generate([1], model="chat")
     assert carol.status().model == "bobs-tuning"
     seen = repr(carol.status()) + call(fleet.gateway, fleet.keys["carol"], "/v1/models").text
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    body = {"messages": [{"role": "user", "content": [image]}]}
+    seen += call(fleet.gateway, fleet.keys["carol"], "/v1/chat/completions", body).text
+    assert "takes no images" in seen
     assert "chat" not in seen + steeple("top", "--address", fleet.gateway.address, "--api-key", fleet.keys["carol"])
 
 

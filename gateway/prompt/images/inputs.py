@@ -49,7 +49,7 @@ class ImageInputs:
             return []
         if self.layout is None:
             why = self._model.why_no_images or "it is a text model, or a GGUF file without its projector (--mmproj)"
-            raise error_at(next(iter(files)), f"the model {self._model.name!r} takes no images: {why}")
+            raise error_at(next(iter(files)), f"the model takes no images: {why}")
         self.check_count(len(files))
         images = []
         num_bytes = 0
