@@ -45,6 +45,8 @@ class GatewaySession:
     def call_of(self, message: pb.Call) -> Call:
         """One object for all the messages of a call."""
         tenant = Tenant(**fields_of(message.tenant)) if message.HasField("tenant") else Tenant()
+        if not message.key:  # During an upgrade, from a gateway that does not name its calls yet.
+            return Call(tenant)
         return self._calls.setdefault(message.key, Call(tenant))
 
     def update(self, key: int, detail: TokenDetail | None = None) -> pb.Update:

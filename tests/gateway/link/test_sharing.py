@@ -215,3 +215,9 @@ def test_an_unstreamed_reply_counts_the_text_that_every_choice_echoes(monkeypatc
     reply = CompletionReply(body, [pb.GenerateRequest()], generation_of([65] * 100, n=2))
     with pytest.raises(InvalidRequestError, match="may echo 199 bytes"):
         asyncio.run(reply.whole(Threads(lambda: None)))
+
+
+def test_messages_are_one_call_only_if_they_have_the_same_key():
+    session = GatewaySession()
+    calls = [session.call_of(Call(key=key)) for key in (7, 7, 8, 0, 0)]
+    assert calls[0] is calls[1] and len(set(calls)) == 4
