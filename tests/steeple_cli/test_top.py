@@ -14,7 +14,9 @@ MODEL = "ibm-granite/granite-3.3-8b-instruct"
 
 
 def view(monkeypatch, request_id, **env):
-    request = RequestStatus(request_id, "search-platform", MODEL, RequestPhase.PREFILL, "w", 12000, 4096, 0, 12.3, 987.6)
+    request = RequestStatus(
+        request_id, "search-platform", MODEL, RequestPhase.PREFILL, "w", 12000, 4096, 0, 12.3, 987.6
+    )
     activity = Activity([TenantStatus("search-platform", 1, 1, 0, 987.6)], [request])
     client = SimpleNamespace(status=lambda timeout: SimpleNamespace(has_scheduler=True), top=lambda timeout: activity)
     monkeypatch.setattr(top, "connected", lambda values: nullcontext(client))
