@@ -70,12 +70,14 @@ def test_a_tenant_waits_for_no_flood_of_long_generations(worker, weight):
 
 def test_a_third_tenant_that_waits_in_debt_shields_no_flood():
     h = Harness(limits(max_model_len=4096, num_blocks=200))
-    add(h, Tenant("in debt"), 3000, 1000)
     add(h, A, 10, 1000, n=4)
-    while not h.replica.sequences or {each.request.call.tenant for each in h.replica.sequences} != {A}:
+    first, second = (add(h, Tenant("in debt"), 3000, 1)[0] for _ in range(2))
+    while not first.end or len(h.core.waiting) > 1:
         skip_worker(h)
+    assert second.timeline.scheduled is None and not h.replica.has_free_slot
     (short,) = add(h, B, 10, 1)
-    skip_worker(h)
+    for _ in range(3):
+        skip_worker(h)
     assert short.num_generated
 
 
@@ -170,12 +172,12 @@ def test_nobody_is_preempted_for_a_long_prompt_until_that_makes_enough_room():
 
 
 def test_short_requests_and_long_ones_do_not_pass_a_slot_back_and_forth():
-    h = Harness(limits(max_model_len=4096, max_num_seqs=16, num_blocks=1000, max_num_batched_tokens=512))
+    h = Harness(limits(max_model_len=4096, max_num_seqs=15, num_blocks=1000, max_num_batched_tokens=512))
     for _ in range(24):
         add(h, A, 10, 2000)
     for _ in range(600):
         add(h, B, 10, 5)
-    for _ in range(400):
+    for _ in range(600):
         skip_worker(h)
     assert preemptions(h) < 20
 
