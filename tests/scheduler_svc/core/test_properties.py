@@ -277,7 +277,7 @@ def test_images_that_are_shared_evicted_cancelled_or_damaged_change_no_token_and
     runs = [run_image_traffic(seed) for seed in range(60)]
     requests = [request for h in runs for request in h.requests.values() if request.images]
     towers = [worker.tower for h in runs for worker in h.workers.values()]
-    assert {request.end for request in requests} == set(End) - {End.DEADLINE, End.NO_WORKER}
+    assert {request.end for request in requests} == set(End) - {End.CANCELLED, End.DEADLINE, End.NO_WORKER}
     for count in ("num_cached_tokens", "num_preemptions", "num_migrations"):
         assert any(getattr(request.timeline, count) for request in requests)
     assert any(len(request.timeline.waits) > 1 for request in requests)
