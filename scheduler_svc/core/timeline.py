@@ -106,5 +106,4 @@ class Timeline:
             "prefill_interrupt_seconds": None if decode is None else self.interrupted,
             "stalled_time_seconds": None if decode is None else self.stalled,
             "decode_only_itl_seconds": undisturbed,
-            "worker_time_seconds": self.worker_seconds,
         }

@@ -64,6 +64,7 @@ def timing_record(request: Request | EncoderJob, end: End, num_generated: int, l
         "num_recomputed_tokens": timeline.num_recomputed_tokens,
         "tenant": request.call.tenant.name or None,
         "adapter": labels.adapter or None,
+        "worker_time_seconds": timeline.worker_seconds,
         "num_prefilled_tokens": timeline.num_prefilled_tokens,
         "choice": labels.choice,
     }

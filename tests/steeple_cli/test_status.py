@@ -4,7 +4,7 @@ from io import StringIO
 from rich.console import Console
 
 from steeple import ModelKind, ModelStatus, Status, WorkerStatus
-from steeple_cli.client.status import _view
+from steeple_cli.client.status import status_view
 
 
 def filled(cls, **given):
@@ -18,7 +18,7 @@ def worker(id, **given):
 def shown(*workers):
     model = filled(ModelStatus, name="m", kind=ModelKind.GENERATE, revision="r", aliases=())
     console = Console(file=StringIO(), width=100)
-    console.print(_view(filled(Status, has_scheduler=True, models=[model], workers=workers)))
+    console.print(status_view(filled(Status, has_scheduler=True, models=[model], workers=workers)))
     return [" ".join(line.split()) for line in console.file.getvalue().splitlines()]
 
 

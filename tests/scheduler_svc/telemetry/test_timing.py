@@ -41,6 +41,7 @@ def test_the_phases_add_up():
         "prefill_interrupt": 0,
         "stalled_time": 0,
         "decode_only_itl": 1,
+        "worker_time": 7,
     }
     assert record(request)["num_prefill_chunks"] == 3
 
@@ -95,7 +96,7 @@ def test_phases_that_a_cancelled_request_never_reached_are_null(steps, reached):
         h.step()
     h.core.finish(request, End.ABORT, 7.0)
     known = {name: value for name, value in seconds(request).items() if value is not None}
-    assert list(known) == ["e2e_latency", "gateway_time", "queued_time", *reached]
+    assert list(known) == ["e2e_latency", "gateway_time", "queued_time", *reached, "worker_time"]
     assert known["queued_time"] + known.get("prefill_time", 0) == known["e2e_latency"] == 7
 
 
