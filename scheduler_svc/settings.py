@@ -7,6 +7,7 @@ from steeple.common.settings import ServiceSettings, flag, port_flag, upstream_n
 
 BURST_MS = 40
 LONG_BURST_MS = 150
+LONG_STEP_SECONDS = 0.15
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class SchedulerSettings(ServiceSettings):
             interleave=self.interleave,
             long_prefill_token_threshold=self.long_prefill_token_threshold,
             target_itl_seconds=None if self.target_itl_ms is None else self.target_itl_ms / 1000,
+            long_step_seconds=LONG_STEP_SECONDS,
             burst_seconds=self._burst_seconds(BURST_MS),
             long_burst_seconds=self._burst_seconds(LONG_BURST_MS),
             max_waiting_requests=self.max_waiting_requests,

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from math import inf
 
 from steeple.common.blocks import BLOCK_SIZE, blocks_for
 
@@ -20,6 +21,9 @@ class Config:
     # The inter-token latency that prefills may cause. 0 is off; None derives it from each worker's decode step.
     target_itl_seconds: float | None = 0
     plans_in_flight: int = 2
+    # On a worker with no slot left, no plan is queued behind a step as long as this. That would save a hundredth of
+    # its time, and keep a request that preempts waiting for a whole step more.
+    long_step_seconds: float = inf
     # A burst is several decode steps for one plan (multi-step scheduling). This bounds it; 0 is one step.
     burst_seconds: float = 0
     # On cpu and cuda, a burst that would hold only a few steps may take this long instead.

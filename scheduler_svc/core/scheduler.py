@@ -91,6 +91,8 @@ class Scheduler(BaseScheduler[Request, Replica]):
             return None
         if replica.limits.role == Role.PREFILL and replica.awaits_first_token:
             return None
+        if replica.in_flight and not replica.has_free_slot and replica.step_seconds >= self.config.long_step_seconds:
+            return None
         if replica.is_idle and not self._worth_asking(replica):
             return None
         if replica.backlog and replica.cache.needs_hints:

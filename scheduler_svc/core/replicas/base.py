@@ -68,9 +68,14 @@ class BaseReplica(ABC, Generic[RequestT, PlanT]):
         return max(self.in_flight[0].issued, self.last_result)
 
     @property
+    def step_seconds(self) -> float:
+        """What one step of the plan that it is running should take."""
+        return self.cost.predict(self.work(self.in_flight[0]))
+
+    @property
     def expected_seconds(self) -> float:
-        """For the plan that it is running."""
-        return self.cost.predict(self.work(self.in_flight[0])) + self.in_flight[0].burst_seconds
+        """For that whole plan."""
+        return self.step_seconds + self.in_flight[0].burst_seconds
 
     def work(self, plan: PlanT) -> Work:
         return plan.work()

@@ -66,6 +66,18 @@ def test_a_tenant_waits_for_no_flood_of_long_generations(worker, weight):
     assert all(h.streams[request.id] == expected_output([7] * 10, 300) for request in flood)
 
 
+@pytest.mark.parametrize(("seconds", "num_requests", "in_flight"), [(0.2, 4, 1), (0.2, 3, 2), (0.1, 4, 2)])
+def test_a_full_worker_with_slow_steps_gets_one_plan_at_a_time(seconds, num_requests, in_flight):
+    h = Harness(step_seconds=lambda plan: seconds, plans_in_flight=2, long_step_seconds=0.15)
+    add(h, A, n=num_requests)
+    for _ in range(40):
+        h.step()
+    h.plan()
+    assert len(h.replica.in_flight) == in_flight
+    if num_requests == 4:
+        assert steps_to_first_token(h, *add(h, B, 10, 1)) == 1 + in_flight
+
+
 def test_a_tenant_waits_for_no_long_prompt_of_another():
     h = Harness(limits(max_model_len=4096, num_blocks=200))
     add(h, A, 4000, 1)
