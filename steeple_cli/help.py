@@ -9,6 +9,7 @@ TOPICS = {
     "Model": "revision dtype load-format served-model-aliases chat-template tool-call-parser reasoning-parser "
     "generation-config",
     "Images": "limit-mm-per-prompt language-model-only mmproj allowed-media-domains",
+    "LoRA adapters": "lora-modules lora-dir max-loras max-lora-rank",
     "Batching and the KV cache": "max-num-seqs max-num-batched-tokens max-microbatch-tokens target-itl-ms max-burst-ms "
     "long-prefill-token-threshold enable-prefix-caching num-kv-blocks num-window-blocks num-snapshots "
     "kv-cache-dtype disable-sliding-window",

@@ -70,6 +70,10 @@ _TABLE = {
     "--disable-log-requests --no-enable-log-requests --disable-log-stats --disable-uvicorn-access-log "
     "--disable-custom-all-reduce --disable-frontend-multiprocessing "
     "--use-v2-block-manager -O0 -O1 -O2 -O3": _SWITCH,
+    # --lora-modules or --lora-dir turns adapters on. A worker holds them all, in its own layout.
+    "--enable-lora --no-enable-lora --fully-sharded-loras --no-fully-sharded-loras "
+    "--specialize-active-lora --no-specialize-active-lora": _SWITCH,
+    "--max-cpu-loras --lora-extra-vocab-size": _HINT,
     # A model's own code is never run. One that needs it is refused when it loads.
     "--trust-remote-code --no-trust-remote-code": _SWITCH,
     "--chat-template-content-format --guided-decoding-backend --scheduling-policy --seed "
@@ -95,6 +99,7 @@ _TABLE = {
         "a checkpoint generates, embeds or reranks, as its files say",
     ),
     "--generation-config": Rule({"auto": "--generation-config={}", "vllm": ""}, _SEND_OPTIONS),
+    "--lora-dtype": _only("auto", "an adapter is exact on cpu, and has the model's --dtype on cuda"),
     "--max-logprobs": _only(r"1?\d|20", "a request may ask for 20 at most"),
     "--pipeline-parallel-size -pp": _only("1", "a model must fit one GPU; --quantization makes it smaller"),
     "--cpu-offload-gb": _only(r"0(\.0)?", "use --quantization to make the model fit, or --device cpu"),
@@ -116,9 +121,10 @@ _TABLE = {
     "--kv-offloading-size --kv-offloading-backend": _refused(
         "use --kv-store FOLDER with --kv-store-size; a folder in /dev/shm keeps the blocks in memory"
     ),
-    "--enable-lora --lora-modules --max-loras --max-lora-rank": _refused(
-        "merge each adapter into its model, and serve those side by side"
+    "--default-mm-loras --enable-tower-connector-lora": _refused(
+        "an adapter changes only the text model, and a request names it as its model"
     ),
+    "--long-lora-scaling-factors --enable-lora-bias": _refused("merge such an adapter into its model"),
     "--enable-expert-parallel": _refused("models with experts are not served"),
     "--enable-log-requests --enable-log-outputs": _refused("text is never logged; --perf-log-dir records each request"),
     "--allowed-local-media-path": _refused("the server's files are never read; send each image as a data: URL"),
@@ -131,6 +137,7 @@ _FURTHER_VALUES = {
     "--served-model-name": "--served-model-aliases",
     "--allowed-media-domains": "--allowed-media-domains",
     "--api-key": "--api-key",
+    "--lora-modules": "--lora-modules",
 }
 
 
@@ -168,12 +175,13 @@ def translate(ctx: click.Context, arguments: list[str]) -> list[str]:
             result.append(name + equals + _nested(keys, value))
             continue
         # Before the model is named, the next word is the model.
-        if has_model and flag in _FURTHER_VALUES:
-            result += _further_values(ctx, flag, left)
+        takes_more = flag in _FURTHER_VALUES and (has_model or flag == "--lora-modules")
+        further = _further_values(ctx, flag, left) if takes_more else []
         if translated := _apply(ctx, rule, flag, value) if rule else flag + equals + value:
             result.append(translated)
         else:
             ctx.meta.setdefault(DROPPED, []).append(flag)
+        result += further
     return [*result, *left]
 
 
@@ -199,8 +207,12 @@ def _nested(keys: list[str], value: str) -> str:
 
 def _further_values(ctx: click.Context, flag: str, left: deque[str]) -> list[str]:
     values = []
-    while left and not left[0].startswith("-"):
+    is_lora = flag == "--lora-modules"
+    # An adapter looks like no model, so a model may follow it.
+    while left and not left[0].startswith("-") and (not is_lora or "=" in left[0] or left[0].startswith("{")):
         values.append(left.popleft())
+    if is_lora:
+        return [f"{flag}={value}" for value in values]
     if values and flag == "--api-key":
         raise click.UsageError("--api-key takes one key: repeat it for several, and name all models before it", ctx)
     return [f"{_FURTHER_VALUES[flag]}={','.join(values)}"] if values else []

@@ -31,6 +31,7 @@ from worker_svc.models.flags import apply_model_flags
 from worker_svc.service import WorkerService
 from worker_svc.settings import WorkerSettings
 from worker_svc.settings.image_limit import image_limit
+from worker_svc.settings.lora import check_lora_flags
 from worker_svc.settings.speculative_config import SpeculativeConfig, speculative_config
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ def serve(settings: WorkerSettings) -> None:
 
     drafts = speculative_config(settings)
     image_limit(settings)  # A bad value ends the start now, before any download.
+    check_lora_flags(settings)
     prepare_process(settings)
     # An idle compute thread spins a third as long as OpenMP's default; less slows decodes. When another program takes
     # a core, two threads share one, and each of a step's many kernels then loses a whole spin.
@@ -113,6 +115,8 @@ def _load_generator(
     settings: WorkerSettings, drafts: SpeculativeConfig | None, hello: AnnounceRequest, store: Store | None = None
 ) -> WorkerService:
     with _without_collections():
+        from worker_svc.adapters.startup import StartupAdapters
+        from worker_svc.devices import LoraDevice
         from worker_svc.devices.choice import choose_device, open_device
         from worker_svc.devices.pool import NO_IMAGES, ImageDemand
         from worker_svc.devices.probe import probe_decoder
@@ -134,10 +138,13 @@ def _load_generator(
     model.name = settings.served_model_name or settings.model
     apply_model_flags(model, settings)
     draft = open_draft_checkpoint(settings, drafts.draft_model, model) if drafts and drafts.draft_model else None
+    adapters = StartupAdapters(settings, checkpoint) if settings.serves_adapters else None
+    settings = adapters.settings if adapters else settings
     vision = _announce_vision(open_vision(settings, checkpoint), model)  # Before the KV pool takes what is left.
     images = ImageDemand(vision.depth, vision.bytes_per_token, vision.peak_bytes) if vision else NO_IMAGES
     device = open_device(settings, checkpoint, draft, images)
     checkpoint.check_unchanged()
+    registry = adapters.registry(device.pack_adapter) if adapters and isinstance(device, LoraDevice) else None
     device.limits.speculates = drafts is not None
     if settings.speculate and not drafts:
         log.info("no_speculation", reason="Spyre's compiled decode takes one token a row; it runs bursts only")
@@ -154,7 +161,7 @@ def _load_generator(
     devices = {model.fingerprint: device}
     if store and draft and small:  # A block holds the draft model's keys and values too.
         devices[f"draft {draft.derive('fingerprint', (), attrgetter('fingerprint'))}"] = small.device
-    cache = KeptCache(connect(store, settings, devices) if store else None)
+    cache = KeptCache(connect(store, settings, devices) if store else None, registry)
     hello.limits.CopyFrom(device.limits)
     service: WorkerService = WorkerService(
         settings, hello, lambda: Runner(device, sampler, speculator, service.may_go_on, cache, vision).launch, cache

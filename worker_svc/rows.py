@@ -13,6 +13,7 @@ from steeple.common.blocks import BLOCK_SIZE, PADDING_BLOCK, blocks_for
 from steeple.v1.scheduler_pb2 import WorkerLimits
 from worker_svc.devices import MAX_SCORED_TOKENS, Device
 from worker_svc.sampling.sampler import logprobs
+from worker_svc.step.adapter import Adapter
 from worker_svc.step.batch import Batch, ImageRows, Ints
 from worker_svc.step.slot import Slot
 from worker_svc.step.slot_images import SlotImages
@@ -28,11 +29,14 @@ class Row(NamedTuple):
     # How many of its last tokens get logits: 1 to sample, and 1 more for each of them that is a draft.
     num_logits: int
     scores_prompt: bool = False
-    images: SlotImages | None = None  # Those of its slot, unless it is for a draft model, which sees only token ids.
+    # Those of its slot, unless it is for a draft model, which sees only token ids.
+    images: SlotImages | None = None
+    adapter: Adapter | None = None
 
     @classmethod
     def decode(cls, slot: Slot, drafts: Sequence[int] = ()) -> "Row":
-        return cls(slot, len(slot.tokens) - 1, [slot.tokens[-1], *drafts], 1 + len(drafts), images=slot.images)
+        token_ids = [slot.tokens[-1], *drafts]
+        return cls(slot, len(slot.tokens) - 1, token_ids, len(token_ids), False, slot.images, slot.adapter)
 
     @property
     def drafts(self) -> list[int]:
@@ -65,7 +69,7 @@ def _lay_out(rows: Sequence[Row], limits: WorkerLimits) -> tuple[Batch, list[Slo
     per_row = []
     width = blocks_for(max(row.start + len(row.token_ids) for row in rows))
     table = np.full((len(rows), width), PADDING_BLOCK)
-    for index, (slot, start, tokens, num_logits, scores_prompt, _) in enumerate(rows):
+    for index, (slot, start, tokens, num_logits, scores_prompt, _, _) in enumerate(rows):
         token_ids += tokens
         # Each earlier position scores the prompt's next token.
         wants_logits += [scores_prompt] * (len(tokens) - num_logits) + [True] * num_logits
@@ -90,6 +94,8 @@ def _lay_out(rows: Sequence[Row], limits: WorkerLimits) -> tuple[Batch, list[Slo
     )
     if any(row.images for row in rows):
         batch = replace(batch, images=_image_rows(rows, query_start), rope_positions=_rope_positions(rows, batch))
+    if any(row.adapter for row in rows):
+        batch = replace(batch, adapters=tuple(row.adapter for row in rows))
     return batch, scored
 
 

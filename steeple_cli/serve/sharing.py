@@ -14,7 +14,7 @@ from worker_svc.settings import WorkerSettings
 Values = dict[str, Any]
 
 # These would be wrong for all models but one.
-FOR_ONE_MODEL = ("served_model_name", "served_model_aliases", "revision", "mmproj")
+FOR_ONE_MODEL = ("served_model_name", "served_model_aliases", "revision", "mmproj", "lora_modules")
 
 
 def share_out(models: Sequence[str], common: Values, own: Mapping[str, Values]) -> list[list[WorkerSettings]]:

@@ -31,7 +31,9 @@ def parse(line, command="serve"):
         ("m --served-model-name a b_c d --port 1", "m --served-model-name=a --served-model-aliases=b_c,d --port 1"),
         ("--served-model-name a b --model m", "m --served-model-name=a --served-model-aliases=b"),
         ("--served-model-name a m", "m --served-model-name=a"),
-        ("m --allowed-media-domains a b c", "m --allowed-media-domains=b,c --allowed-media-domains=a"),
+        ("m --allowed-media-domains a b c", "m --allowed-media-domains=a --allowed-media-domains=b,c"),
+        ("m --enable-lora --lora-modules a=x b=y,z --max-cpu-loras 9", "m --lora-modules=a=x --lora-modules=b=y,z"),
+        ("--lora-modules a=x '{}' m --lora-dtype auto --fully-sharded-loras", "m --lora-modules=a=x --lora-modules={}"),
         ("--api-key k m", "m --api-key=k"),
         ("--api-key --seed -- --model", "--api-key=--seed -- --model"),
         ("""m --allowed-origins '["http://a", "http://b"]'""", "m --allowed-origins http://a,http://b"),
@@ -52,7 +54,7 @@ def test_a_worker_takes_them_too_and_dropped_flags_are_kept_for_the_log():
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("--enable-lora", "--enable-lora is not supported: merge"),
+        ("--lora-dtype float16", "--lora-dtype float16 is not supported: an adapter is exact"),
         ("""--kv-transfer-config '{"password": "secret"}'""", "--role prefill or decode"),
         ("--kv-offloading-size 8", "--kv-store FOLDER with --kv-store-size"),
         ("-pp 2", "-pp 2 is not supported"),

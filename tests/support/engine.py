@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import replace
+from itertools import zip_longest
 from queue import SimpleQueue
 
 import torch
@@ -44,10 +45,11 @@ def load(folder, vision=None, **options):
     return open_device(settings, open_checkpoint(settings), None, image_demand(vision))
 
 
-def request_for(prompt, max_tokens):
+def request_for(prompt, max_tokens, adapter=None):
     """The prompt is a list of tokens, which may be an `ImagePrompt`."""
     images = {name: getattr(prompt, name) for name in ("images", "image_files") if hasattr(prompt, name)}
-    return Request("r", array("i", prompt), len(prompt), max_tokens, Timeline(0, 0), **images)
+    fingerprint = adapter.fingerprint if adapter else ""
+    return Request("r", array("i", prompt), len(prompt), max_tokens, Timeline(0, 0), adapter=fingerprint, **images)
 
 
 def serialize(plan, contexts):
@@ -82,6 +84,10 @@ class HeldCopy:
         return self.tensors
 
 
+def _key(fingerprint, tokens):
+    return (fingerprint, *tokens) if fingerprint else tuple(tokens)
+
+
 class RecordingSampler(Sampler):
     def __init__(self):
         super().__init__(tiny_model())
@@ -89,13 +95,19 @@ class RecordingSampler(Sampler):
 
     def sample_on_device(self, logits, slots):
         for slot, row in zip(slots, logits, strict=True):
-            self.logits[tuple(slot.tokens)] = row.to("cpu", copy=True)
+            self.logits[_key(slot.adapter and slot.adapter.fingerprint, slot.tokens)] = row.to("cpu", copy=True)
         return super().sample_on_device(logits, slots)
 
 
 class Engine:
-    def __init__(self, device, limits=None, speculator=None, vision=None, store=None, store_timeout=60, **config):
-        """The core is told `limits` in place of the device's own, which must be no smaller."""
+    def __init__(
+        self, device, limits=None, speculator=None, vision=None, store=None, store_timeout=60, adapters=(), **config
+    ):
+        """The core is told `limits` in place of the device's own, which must be no smaller.
+
+        Every worker holds the `adapters`, which are packed.
+        """
+        self.adapters = adapters
         self.device, self.speculator, self.vision = device, speculator, vision
         self.store, self.store_timeout = store, store_timeout
         self.runners, self._news = {}, SimpleQueue()
@@ -115,6 +127,8 @@ class Engine:
             limits = replace(limits, store_identity=device.limits.store_identity)
             device.limits.store_identity = ""  # Other engines share the device.
         runner = LoneRunner(device, self.sampler, self.speculator, self.vision, cache)
+        for adapter in filter(None, self.adapters):
+            runner.cache.adapters.add(adapter.fingerprint, adapter)
         replica = self.core.add_worker(name, limits)
         adopt_listing(replica, runner.cache.attach(lambda news: self._news.put((replica, news))))
         self.runners[replica] = runner
@@ -130,9 +144,9 @@ class Engine:
         self.runners.pop(self.replica).cache.attach(lambda news: None)  # Ends its loads.
         self._attach()
 
-    def generate(self, prompts, max_tokens, after_step=lambda: None):
-        """Runs them together, greedily, and returns the core's finished requests."""
-        requests = [request_for(prompt, max_tokens) for prompt in prompts]
+    def generate(self, prompts, max_tokens, after_step=lambda: None, adapters=()):
+        """Runs them together, greedily, and returns the core's finished requests. `adapters` has each one's."""
+        requests = [request_for(prompt, max_tokens, adapter) for prompt, adapter in zip_longest(prompts, adapters)]
         self.core.submit(requests)
         return self.run(requests, after_step)
 
@@ -163,5 +177,5 @@ class Engine:
 
     def logits(self, request):
         """What each of its output tokens was chosen from."""
-        tokens = tuple(request.tokens)
-        return torch.stack([self.sampler.logits[tokens[:end]] for end in range(request.prompt_len, len(tokens))])
+        ends = range(request.prompt_len, len(request.tokens))
+        return torch.stack([self.sampler.logits[_key(request.adapter, request.tokens[:end])] for end in ends])

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from steeple.common.blocks import Pool
 from steeple.v1.scheduler_pb2 import TimedStep, WorkerLimits
+from worker_svc.adapters.lora import LoraWeights
 from worker_svc.devices.precision import Precision
+from worker_svc.step.adapter import Adapter
 from worker_svc.step.batch import Batch
 from worker_svc.step.pending import Pending
 
@@ -30,6 +32,14 @@ class Device(Protocol):
 
     def forward(self, batch: Batch) -> Tensor:
         """Writes the batch's keys and values, and returns float32 logits for the tokens that want them."""
+
+
+@runtime_checkable
+class LoraDevice(Protocol):
+    """A device whose batches may have LoRA adapters."""
+
+    def pack_adapter(self, weights: LoraWeights) -> Adapter:
+        """For any thread, while steps run. It compiles nothing."""
 
 
 class CacheView(NamedTuple):

@@ -4,13 +4,15 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from steeple.common.blocks import BLOCK_SIZE, blocks_for
+from worker_svc.adapters.lora import AnyFloats, LoraWeights
 from worker_svc.devices.torch_recurrence import recur
-from worker_svc.models.decoder.ops import AttentionWeights, ExpertWeights, Pair, RecurrentWeights
+from worker_svc.models.decoder.ops import AttentionWeights, ExpertWeights, Pair, RecurrentWeights, Site
 from worker_svc.models.kv_cache import SCALE_BYTES, StateCache, head_bytes
 from worker_svc.models.spec import Activation, Attention, Experts, ModelSpec, Recurrent
 from worker_svc.step.batch import Batch
@@ -35,6 +37,12 @@ def round_activations(x: Tensor) -> Tensor:
     # A number over a tensor would be computed with the tensor's reciprocal, and rounded twice.
     per_unit = torch.where(largest <= TINY_ACTIVATION, 0, largest.new_tensor(127) / largest)
     return ((groups * per_unit).round() * (largest / 127)).flatten(1)
+
+
+def as_tensor(values: AnyFloats) -> Tensor:
+    """An adapter's matrix, without a copy."""
+    tensor = torch.from_numpy(values)
+    return tensor.view(torch.bfloat16) if values.dtype == np.uint16 else tensor
 
 
 def allocate_layer(spec: Attention, num_blocks: int, dtype: torch.dtype) -> Pair[Tensor]:
@@ -139,6 +147,16 @@ class TorchOps:
                 outputs.append(F.linear(x, part.float()))
         result = torch.cat(outputs, dim=1)
         return result if matrix.bias is None else result + matrix.bias
+
+    def add_lora(self, out: Tensor, x: Tensor, site: Site, layout: Batch) -> None:
+        for adapter, first, end in layout.adapter_runs(site.only_wanted):
+            assert isinstance(adapter, LoraWeights)
+            if lora := adapter.loras.get(site.number):
+                shrunk = F.linear(x[first:end], as_tensor(lora.a).float())
+                for first_rank, first_column, b, scale in lora.parts:
+                    outputs, rank = b.shape
+                    columns = out[first:end, first_column : first_column + outputs]
+                    columns.addmm_(shrunk[:, first_rank : first_rank + rank], as_tensor(b).float().T, alpha=scale)
 
     def add_norm(
         self, residual: Tensor | None, x: Tensor, scale: float, weight: Tensor | None

@@ -8,6 +8,7 @@ from steeple.v1.inference_pb2 import MODEL_KIND_EMBED, MODEL_KIND_GENERATE, MODE
 from worker_svc.encoders.families import FAMILIES
 from worker_svc.encoders.modules import list_modules
 from worker_svc.settings import WorkerSettings
+from worker_svc.settings.lora import LORA_FLAGS
 from worker_svc.weights.files import Files, find_files, read_json
 from worker_svc.weights.gguf.search import is_gguf
 
@@ -19,6 +20,7 @@ GENERATION_FLAGS = (
     "kv_cache_dtype",
     "kv_store",
     "kv_store_size",
+    *LORA_FLAGS,
     "max_batch_tkv",
     "max_microbatch_tokens",
     "mmproj",

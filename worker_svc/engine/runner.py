@@ -84,6 +84,8 @@ class Runner:
 
     def _run_steps(self, plan: ExecuteRequest, decoding: list[Slot], chunks: list[Row]) -> ExecuteResponse | PlanResult:
         result = PlanResult(plan.step, decoding + [row.slot for row in chunks if row.num_logits], self._queued)
+        if any(slot.adapter for slot in decoding):  # Rows that are side by side share one read of their adapter.
+            decoding = sorted(decoding, key=lambda slot: slot.adapter.fingerprint if slot.adapter else "")
         step_began = perf_counter()
         deadline = step_began + plan.burst_seconds
 

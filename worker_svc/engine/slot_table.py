@@ -90,7 +90,7 @@ class SlotTable:
         if slot.state and start != slot.state.num_tokens:
             raise PlanError(f"slot {index} has a recurrent state of {slot.state.num_tokens} tokens, not {start}")
         tokens = slot.tokens[start : start + count]
-        return Row(slot, start, tokens, 1 if samples else 0, slot.wants_prompt_logprobs, slot.images)
+        return Row(slot, start, tokens, 1 if samples else 0, slot.wants_prompt_logprobs, slot.images, slot.adapter)
 
     def _computable(self, index: int, start: int, count: int) -> Slot:
         slot = self.admitted[index]
@@ -118,6 +118,10 @@ class SlotTable:
             num_cached = slot.num_shared_blocks * BLOCK_SIZE + admission.num_partial_tokens
             source = self._state_of(admission.snapshot) if num_cached else EMPTY_STATE
             slot.state = LiveState(1 + admission.slot, source, num_cached)
+        if admission.adapter:
+            slot.adapter = self._cache.adapters.get(admission.adapter)
+            if slot.adapter is None:
+                raise PlanError(f"slot {admission.slot} needs the adapter {admission.adapter}, which is not held")
         if admission.images:
             slot.images = self._images.admit(admission, slot.tokens)
         self.admitted[admission.slot] = slot

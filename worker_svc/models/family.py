@@ -199,6 +199,8 @@ class Gguf:
     config: Callable[[GgufKeys, Values], Values] = lambda keys, usual: {}
     # Which files are its own, if the architecture is also another family's.
     claims: Callable[[GgufKeys], bool] | None = None
+    # transformers' names in other families whose files pass for this one's. A LoRA adapter may use them.
+    other_sources: tuple[Names, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
+from worker_svc.models.spec import Attention, Recurrent
 from worker_svc.weights.fused import Fused
 
 
@@ -19,6 +20,10 @@ class RecurrentNames(NamedTuple):
     skips: str
     norm: str
     output: str
+
+    def inputs(self, spec: Recurrent) -> tuple[str, ...]:
+        """The matrices that the decoder multiplies as one."""
+        return (*self.qkv, self.dt, self.beta) if spec.is_delta else (*reversed(self.qkv), self.dt)
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,11 @@ class Names:
     def unrounded(self) -> tuple[str, ...]:
         """Tiny matrices whose errors go far: a wrong score chooses another expert, and a wrong decay compounds."""
         return self.router, self.shared_gate, self.recurrent.dt, self.recurrent.beta
+
+    def attention_inputs(self, spec: Attention) -> tuple[str, ...]:
+        """The matrices that the decoder multiplies as one."""
+        q, k, v = self.qkv
+        return (q, k, k if spec.k_as_v else v) if spec.kv_source is None else (q,)
 
     def of_layer(self, index: int) -> "Names":
         """With that layer's prefix put in."""

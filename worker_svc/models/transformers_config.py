@@ -51,6 +51,6 @@ def refuse_adapter(files: Files) -> None:
     """transformers would apply it, so the weights beside it are only those of the base model."""
     if "adapter_config.json" in files:
         raise StartupError(
-            f"{files.model} has an adapter_config.json, and adapters such as LoRA are not supported: merge it with "
-            "peft's merge_and_unload, or remove that file if the weights are merged already"
+            f"{files.model} has an adapter_config.json, so it is an adapter: serve its base model with "
+            "--lora-modules NAME=PATH, or remove that file if the weights are merged already"
         )

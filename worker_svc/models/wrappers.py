@@ -53,10 +53,19 @@ def text_config(raw: dict[str, Any]) -> dict[str, Any]:
     return {"model_type": WRAPPERS[raw["model_type"]].text_type, **inner, **outer, "tie_word_embeddings": True}
 
 
+def text_name(name: str) -> str:
+    """What a tensor or a module is called in the text model alone."""
+    return _TEXT_PREFIX.sub("model.", name).removeprefix("language_model.")
+
+
+def is_in_tower(name: str) -> bool:
+    return name.removeprefix("model.").startswith(_TOWERS)
+
+
 def text_tensors(tensors: dict[str, Stored]) -> dict[str, Stored]:
     """The text model's, without those for multi-token prediction, and RoPE's frequencies, which old files hold."""
     return {
-        _TEXT_PREFIX.sub("model.", name).removeprefix("language_model."): tensor
+        text_name(name): tensor
         for name, tensor in tensors.items()
         if not name.endswith("inv_freq") and not name.removeprefix("model.").startswith((*_TOWERS, "mtp."))
     }
@@ -64,5 +73,4 @@ def text_tensors(tensors: dict[str, Stored]) -> dict[str, Stored]:
 
 def tower_tensors(tensors: dict[str, Stored]) -> dict[str, Stored]:
     """Those of the towers and their projectors, without a leading "model."."""
-    named = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
-    return {name: tensor for name, tensor in named.items() if name.startswith(_TOWERS)}
+    return {name.removeprefix("model."): tensor for name, tensor in tensors.items() if is_in_tower(name)}

@@ -11,6 +11,10 @@ DEVICES = ("auto", "cpu", "cuda", "spyre", "spyre-eager")
 GPU_MEMORY_UTILIZATION = 0.9
 DEFAULT_IMAGE_LIMIT = 100
 KV_STORE_SIZE = ByteSize(20 << 30)
+MAX_LORA_RANK = 512
+# What a GPU sets memory aside for, unless the flags or --lora-modules say otherwise.
+CUDA_MAX_LORAS = 4
+CUDA_LORA_RANK = 64
 # vLLM's names for those that the gateway knows. A pair is one format's names for its calls and its reasoning.
 PAIRED_FORMATS = {"openai": "openai_gptoss", "gemma4": "gemma4"}
 CALL_FORMATS = (
@@ -107,6 +111,21 @@ class WorkerSettings(SchedulerClientSettings):
         (), f'Most images in a request, as image=N or {{"image": N}}. [default: {DEFAULT_IMAGE_LIMIT}]'
     )
     language_model_only: bool = flag(False, "Take no images, and leave the image tower unloaded.")
+    lora_modules: tuple[str, ...] = flag((), "LoRA adapters in PEFT's format, as NAME=PATH. PATH may be a hub name.")
+    lora_dir: Path | None = flag(None, "The folder from which adapters may be loaded while serving.")
+    max_loras: int | None = flag(
+        None,
+        f"Adapters in one pass on cuda; more take more passes. No effect on cpu. [default: up to {CUDA_MAX_LORAS}]",
+        minimum=1,
+        maximum=1024,
+    )
+    max_lora_rank: int | None = flag(
+        None,
+        f"Highest rank. [default: {MAX_LORA_RANK} on cpu; on cuda that of --lora-modules, and with --lora-dir at "
+        f"least {CUDA_LORA_RANK}]",
+        minimum=1,
+        maximum=4096,
+    )
     compile_cache: Path | None = flag(None, "Folder for Spyre's compiled programs.")
     require_precompiled: bool = flag(
         False,
@@ -129,6 +148,10 @@ class WorkerSettings(SchedulerClientSettings):
         "The batch size of each. [default: --max-num-seqs, or 8]",
         aliases=upstream_names("WARMUP_BATCH_SIZES"),
     )
+
+    @property
+    def serves_adapters(self) -> bool:
+        return bool(self.lora_modules or self.lora_dir)
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,7 @@ def load_draft_model(settings: WorkerSettings, checkpoint: AnyCheckpoint, large:
     own = replace(settings, device=limits.device, max_model_len=max_len, max_num_seqs=limits.max_num_seqs)
     # Its windows need not be the large model's, so all its layers keep every block.
     own = replace(own, num_kv_blocks=limits.num_blocks, num_window_blocks=0)
+    own = replace(own, lora_modules=(), lora_dir=None)  # The adapters are the large model's.
     return DraftModel(open_device(own, checkpoint), min(model.vocab_size, checkpoint.spec.vocab_size))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from steeple.common.blocks import BLOCK_SIZE
+from worker_svc.step.adapter import Adapter
 from worker_svc.step.states import EMPTY_STATE, RowState, Scan, StateSizes, plan_scan
 
 Ints = NDArray[np.int64]
@@ -34,6 +36,14 @@ class ImageRows(NamedTuple):
         return ImageRows(self.tokens[own] - first, self.features[own]) if own.start < own.stop else None
 
 
+class AdapterRun(NamedTuple):
+    """Tokens that follow each other in a batch, and have the same LoRA adapter."""
+
+    adapter: Adapter
+    first: int
+    end: int
+
+
 @dataclass(frozen=True)
 class Batch:
     """Row i owns the tokens from query_start[i] to query_start[i + 1]. A row without tokens is padding."""
@@ -53,6 +63,8 @@ class Batch:
     images: ImageRows | None = None
     # [tokens, 3]: with M-RoPE, each token's time, height and width. None if all three are its position in its request.
     rope_positions: Ints | None = None
+    # For each row, if any has a LoRA adapter.
+    adapters: tuple[Adapter | None, ...] | None = None
 
     @property
     def num_tokens(self) -> int:
@@ -79,6 +91,18 @@ class Batch:
     def positions_on_axes(self) -> Ints:
         """[tokens, 3], for M-RoPE."""
         return self.addresses()[0][:, None].repeat(3, 1) if self.rope_positions is None else self.rope_positions
+
+    def adapter_runs(self, only_wanted: bool = False) -> Iterator[AdapterRun]:
+        """With `only_wanted`, the tokens that want no logits are not counted."""
+        if not self.adapters:
+            return
+        starts = np.append(0, self.wants_logits.cumsum())[self.query_start] if only_wanted else self.query_start
+        row = 0
+        for adapter, rows in groupby(self.adapters):
+            first = int(starts[row])
+            row += len(list(rows))
+            if adapter and first < starts[row]:
+                yield AdapterRun(adapter, first, int(starts[row]))
 
     def scan(self, conv_width: int, sizes: StateSizes) -> Scan:
         starts = (self.seq_lens - self.query_lens).tolist()
@@ -116,6 +140,19 @@ class Batch:
             end = self.num_tokens * (index + 1) // count
             yield self if count == 1 else self.tokens(first, end)
 
+    def adapter_passes(self, max_adapters: int) -> Iterator["Batch"]:
+        """Runs of whole rows, each with no more than that many different adapters."""
+        first = 0
+        seen: set[Adapter] = set()
+        for row, adapter in enumerate(self.adapters or ()):
+            if adapter and adapter not in seen and len(seen) == max_adapters:
+                yield self.rows(first, row)
+                first = row
+                seen = set()
+            if adapter:
+                seen.add(adapter)
+        yield self.rows(first, len(self.seq_lens)) if first else self
+
     def _slice(self, first_row: int, end_row: int, first: int, end: int) -> "Batch":
         starts = self.query_start[first_row : end_row + 1]
         rows = slice(first_row, end_row)
@@ -137,4 +174,5 @@ class Batch:
             states,
             self.images and self.images.between(first, end),
             None if self.rope_positions is None else self.rope_positions[first:end],
+            self.adapters and self.adapters[rows],
         )

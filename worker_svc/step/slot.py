@@ -11,6 +11,7 @@ from torch import Tensor
 from steeple.common.blocks import BLOCK_SIZE, PADDING_BLOCK
 from steeple.v1.inference_pb2 import Logprobs
 from steeple.v1.worker_pb2 import Admission, Sampling, TokenDetail
+from worker_svc.step.adapter import Adapter
 from worker_svc.step.live_state import LiveState
 from worker_svc.step.slot_images import SlotImages
 
@@ -52,6 +53,7 @@ class Slot:
     # In a model with recurrent layers.
     state: LiveState | None = None
     images: SlotImages | None = None
+    adapter: Adapter | None = None
 
     @classmethod
     def admit(cls, admission: Admission, shared: Sampling | None = None) -> "Slot":

@@ -11,6 +11,7 @@ import torch
 
 pytest.importorskip("numba")
 
+from tests.support.adapters import read_adapter, write_adapter
 from tests.support.checkpoints import ALL_FAMILIES, ids, write_checkpoint
 from tests.support.engine import Engine, load, load_vision
 from tests.support.image_models import chat, picture
@@ -67,18 +68,33 @@ def test_a_request_with_images_has_them_too(tmp_path, tiny_image_model, family):
     check_every_way(tmp_path, folder, prompts, load_vision(folder))
 
 
-def check_every_way(tmp_path, folder, prompts, vision=None):
-    new_device = partial(load, folder, vision, cpu_kernels="tuned", max_model_len=512, max_microbatch_tokens=512)
+@pytest.mark.parametrize("family", ["llama", "qwen3.5"])
+def test_a_request_with_an_adapter_has_them_too(tmp_path, family):
+    """The first two share their adapter, as they must to share a prefix."""
+    folder = write_checkpoint(tmp_path, family)
+    shared = write_adapter(tmp_path / "a", folder, rank=5, dtype=torch.float32)
+    other = write_adapter(tmp_path / "b", folder, rank=20)
+    check_every_way(tmp_path, folder, PROMPTS, adapter_folders=[shared, shared, other])
+
+
+def check_every_way(tmp_path, folder, prompts, vision=None, adapter_folders=()):
+    sizes = {"max_model_len": 512, "max_microbatch_tokens": 512}
+    new_device = partial(
+        load, folder, vision, cpu_kernels="tuned", lora_dir=tmp_path if adapter_folders else None, **sizes
+    )
     device = new_device()
+    adapters = [device.pack_adapter(read_adapter(each, folder)) for each in adapter_folders] or [None] * len(prompts)
     assert bool(device.limits.window) == bool(device.decoder._spec.windows)
-    new_engine = partial(Engine, device, vision=vision)
+    new_engine = partial(Engine, device, vision=vision, adapters=adapters)
     alone = new_engine(prefix_caching=False)
-    expected = [alone.generate([prompt], NUM_TOKENS)[0] for prompt in prompts]
+    expected = [
+        alone.generate([prompt], NUM_TOKENS, adapters=[own])[0] for prompt, own in zip(prompts, adapters, strict=True)
+    ]
 
     def serve(engine, keeps_cache=False, **options):
         if not keeps_cache:
             wipe(device)
-        requests = engine.generate(prompts, NUM_TOKENS, **options)
+        requests = engine.generate(prompts, NUM_TOKENS, adapters=adapters, **options)
         for request, reference in zip(requests, expected, strict=True):
             assert request.tokens == reference.tokens
             assert torch.equal(engine.logits(request), alone.logits(reference))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from steeple.common.settings import StartupError
 from steeple.v1.scheduler_pb2 import TimedStep, WorkerLimits
+from worker_svc.adapters.lora import LoraWeights
 from worker_svc.devices import CacheView
 from worker_svc.devices.pool import (
     CacheDemand,
@@ -29,9 +30,10 @@ from worker_svc.host.resources import available_memory
 from worker_svc.models.cached_checkpoint import AnyCheckpoint
 from worker_svc.models.checkpoint import Checkpoint
 from worker_svc.models.decoder import Decoder
-from worker_svc.models.decoder.ops import Ops
+from worker_svc.models.decoder.ops import Ops, count_sites
 from worker_svc.models.kv_cache import allocate_cache, allocate_states, arrays_by_pool, block_bytes, state_bytes
 from worker_svc.settings import WorkerSettings
+from worker_svc.step.adapter import Adapter
 from worker_svc.step.batch import Batch
 from worker_svc.weights.reader import loading_weights
 
@@ -56,11 +58,14 @@ class CpuDevice:
         make_ops: Callable[[], Ops[Any, Any, Any, Any]] = partial(TorchOps, spec)
         allocate: Callable[..., tuple[Any, Any]] = allocate_layer
         zeros: Callable[[tuple[int, ...]], Any] = torch.zeros
+        self.pack_adapter: Callable[[LoraWeights], Adapter] = lambda weights: weights
         if tuned:
+            from worker_svc.devices.cpu.lora import pack_adapter
             from worker_svc.devices.cpu.memory import pages
             from worker_svc.devices.cpu.ops import Replay, TunedOps, allocate_pages
 
-            make_ops = partial(TunedOps, spec, images.depth)
+            make_ops = partial(TunedOps, spec, images.depth, settings.serves_adapters)
+            self.pack_adapter = partial(pack_adapter, num_sites=count_sites(spec))
             allocate = allocate_pages
             zeros = partial(pages, dtype="float32")
         with loading_weights(self.precision.dtype, checkpoint.dummy):

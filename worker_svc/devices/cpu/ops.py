@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from steeple.common.blocks import BLOCK_SIZE, round_up
-from worker_svc.devices.cpu import attention, kernels, recurrence
+from worker_svc.devices.cpu import attention, kernels, lora, recurrence
 from worker_svc.devices.cpu.experts import Routing, Stack
+from worker_svc.devices.cpu.lora.kernel import EXPAND, SHRINK, lora_matmul
 from worker_svc.devices.cpu.matmul import PANEL, Floats
 from worker_svc.devices.cpu.matrices import STORAGE, Matrix
 from worker_svc.devices.cpu.memory import Arena, pages, return_free_memory
 from worker_svc.devices.cpu.program import Buffer, Program, Variable
 from worker_svc.devices.cpu.quantized.instructions import usable_instructions
-from worker_svc.models.decoder.ops import AttentionWeights, ExpertWeights, Pair, RecurrentWeights
+from worker_svc.models.decoder.ops import AttentionWeights, ExpertWeights, Pair, RecurrentWeights, Site
 from worker_svc.models.kv_cache import KvCache, StateCache
 from worker_svc.models.rope import Rope
 from worker_svc.models.spec import Activation, Attention, Experts, Geometry, ModelSpec, Recurrent
@@ -49,6 +50,9 @@ _NO_WEIGHT = np.empty(0, np.float32)
 _NO_TOKENS = np.empty(0, np.int64)
 _IMAGE_TOKENS = Variable[Step](np.int64, 1, lambda step: step.batch.images.tokens if step.batch.images else _NO_TOKENS)
 _EACH_TOKEN = Variable[Step](np.int64, 1, lambda step: np.arange(step.batch.num_tokens))
+_LORA_TILES = Variable[Step](np.int64, 2, lambda step: lora.plan_tiles(step.batch, only_wanted=False))
+_WANTED_LORA_TILES = Variable[Step](np.int64, 2, lambda step: lora.plan_tiles(step.batch, only_wanted=True))
+_SHRUNK = Variable[Step](np.float32, 2, lambda step: np.empty(lora.shrunk_shape(step.batch), np.float32), True)
 
 
 def _count_steps(step: Step) -> int:
@@ -103,7 +107,8 @@ def allocate_pages(spec: Attention, num_blocks: int, dtype: torch.dtype) -> Pair
 class TunedOps:
     """The decoder's layout is the program that they record into."""
 
-    def __init__(self, spec: ModelSpec, image_depth: int = 0) -> None:
+    def __init__(self, spec: ModelSpec, image_depth: int = 0, serves_adapters: bool = False) -> None:
+        self._serves_adapters = serves_adapters
         self._eps = float(spec.norm_eps)
         self._arena = Arena()
         self._image_depth = image_depth
@@ -132,6 +137,12 @@ class TunedOps:
 
     def linear(self, x: Activations, matrix: Matrix) -> Activations:
         return matrix.multiply(x)
+
+    def add_lora(self, out: Activations, x: Activations, site: Site, layout: Program[Step]) -> None:
+        if self._serves_adapters:
+            tiles = _WANTED_LORA_TILES if site.only_wanted else _LORA_TILES
+            layout.add(lora_matmul, x, _SHRUNK, tiles, site.number, SHRINK)
+            layout.add(lora_matmul, _SHRUNK, out, tiles, site.number, EXPAND)
 
     def add_norm(
         self, residual: Activations | None, x: Activations, scale: float, weight: Floats | None

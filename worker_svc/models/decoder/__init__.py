@@ -1,14 +1,19 @@
 """The transformer, written once over the few operations that a device supplies."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Generic
 
 import torch
 
 from worker_svc.models.checkpoint import Checkpoint
 from worker_svc.models.decoder.layers import PER_LAYER_SCALE, AttentionLayer, Layer, LayerReader, RecurrentLayer
-from worker_svc.models.decoder.ops import Array, Layout, Matrix, Ops, Pair, Stack
+from worker_svc.models.decoder.ops import Array, Layout, Matrix, Ops, Pair, Projection, Site, Stack
 from worker_svc.models.kv_cache import KvCache, StateCache
 from worker_svc.models.spec import SILU
+
+# One layer's matmul, with what the batch's LoRA adapters add to it.
+Project = Callable[[Array, Matrix, Projection], Array]
 
 
 class Decoder(Generic[Array, Matrix, Stack, Layout]):
@@ -46,20 +51,22 @@ class Decoder(Generic[Array, Matrix, Stack, Layout]):
             ops.add_images(x if residual is None else residual, index, layout)
             residual, x = ops.add_norm(residual, x, scale, layer.pre_norms[0])
             scale = self._spec.residual_scale
+            project = partial(self._project, layout, index, False)
             if isinstance(layer.mixer, AttentionLayer):
-                x = self._attend(x, layer.mixer, next(pages), layout)
+                x = self._attend(x, layer.mixer, next(pages), layout, project)
             else:
-                x = self._recur(x, layer.mixer, next(states), layout)
+                x = self._recur(x, layer.mixer, next(states), layout, project)
             if only_wanted and layer is self._layers[-1]:  # The others have left what later tokens need, and are done.
                 x = ops.wanted(x, layout)
                 residual = ops.wanted(residual, layout)
                 per_layer_inputs = None if per_layer_inputs is None else ops.wanted(per_layer_inputs, layout)
-            x = ops.linear(x, layer.mixer.output)
+                project = partial(self._project, layout, index, True)
+            x = project(x, layer.mixer.output, Projection.OUTPUT)
             if layer.post_norms:
                 ops.norm(x, layer.post_norms[0])
 
             residual, x = ops.add_norm(residual, x, scale, layer.pre_norms[1])
-            x = self._mix_experts(x, residual, layer) if layer.experts else self._mlp(x, layer)
+            x = self._mix_experts(x, residual, layer, project) if layer.experts else self._mlp(x, layer, project)
             if layer.post_norms:
                 ops.norm(x, layer.post_norms[1])
 
@@ -72,37 +79,60 @@ class Decoder(Generic[Array, Matrix, Stack, Layout]):
                 scale = layer.output_scale
         return ops.add_norm(residual, x, scale, self._final_norm)[1]
 
-    def _attend(self, x: Array, layer: AttentionLayer[Array, Matrix], cache: Pair[Array], layout: Layout) -> Array:
+    def _project(
+        self, layout: Layout, index: int, only_wanted: bool, x: Array, matrix: Matrix, projection: Projection
+    ) -> Array:
+        out = self.ops.linear(x, matrix)
+        self.ops.add_lora(out, x, Site(index, projection, only_wanted), layout)
+        return out
+
+    def _attend(
+        self,
+        x: Array,
+        layer: AttentionLayer[Array, Matrix],
+        cache: Pair[Array],
+        layout: Layout,
+        project: Project[Array, Matrix],
+    ) -> Array:
         ops = self.ops
         spec = layer.spec
-        qkv = ops.linear(x, layer.qkv)
+        qkv = project(x, layer.qkv, Projection.INPUTS)
         if layer.wide_norms:
             ops.norm(qkv, layer.wide_norms[0])
             ops.norm(qkv, layer.wide_norms[1], first=spec.num_heads * spec.head_dim)
         if layer.v_norm is not None:
             ops.norm(qkv, layer.v_norm, (spec.num_heads + spec.num_kv_heads) * spec.head_dim, spec.num_kv_heads)
         out = ops.attention(qkv, spec, layer.weights, cache, layout)
-        return out if layer.gate is None else ops.sigmoid_gate(out, ops.linear(x, layer.gate))
+        return out if layer.gate is None else ops.sigmoid_gate(out, project(x, layer.gate, Projection.GATE))
 
-    def _recur(self, x: Array, layer: RecurrentLayer[Array, Matrix], cache: StateCache[Array], layout: Layout) -> Array:
+    def _recur(
+        self,
+        x: Array,
+        layer: RecurrentLayer[Array, Matrix],
+        cache: StateCache[Array],
+        layout: Layout,
+        project: Project[Array, Matrix],
+    ) -> Array:
         ops = self.ops
         spec = layer.spec
-        out = ops.recurrence(ops.linear(x, layer.inputs), spec, layer.weights, cache, layout)
+        out = ops.recurrence(project(x, layer.inputs, Projection.INPUTS), spec, layer.weights, cache, layout)
         if spec.is_delta:
             ops.norm(out, layer.norms[0], count=spec.num_heads)
-            return ops.gate(ops.linear(x, layer.gate), SILU, out)
-        out = ops.gate(ops.linear(x, layer.gate), SILU, out)
+            return ops.gate(project(x, layer.gate, Projection.GATE), SILU, out)
+        out = ops.gate(project(x, layer.gate, Projection.GATE), SILU, out)
         for group, weight in enumerate(layer.norms):
             ops.norm(out, weight, first=group * spec.value_width // spec.num_key_heads)
         return out
 
-    def _mlp(self, x: Array, layer: Layer[Array, Matrix, Stack]) -> Array:
+    def _mlp(self, x: Array, layer: Layer[Array, Matrix, Stack], project: Project[Array, Matrix]) -> Array:
         assert layer.mlp and layer.spec.dense_mlp
-        ops = self.ops
         gate_up, down = layer.mlp
-        return ops.linear(ops.gate(ops.linear(x, gate_up), layer.spec.dense_mlp.activation), down)
+        gated = self.ops.gate(project(x, gate_up, Projection.GATE_UP), layer.spec.dense_mlp.activation)
+        return project(gated, down, Projection.DOWN)
 
-    def _mix_experts(self, x: Array, residual: Array, layer: Layer[Array, Matrix, Stack]) -> Array:
+    def _mix_experts(
+        self, x: Array, residual: Array, layer: Layer[Array, Matrix, Stack], project: Project[Array, Matrix]
+    ) -> Array:
         assert layer.experts
         ops = self.ops
         experts = layer.experts
@@ -114,7 +144,7 @@ class Decoder(Generic[Array, Matrix, Stack, Layout]):
         routed = ops.experts(for_experts, ops.linear(for_router, experts.router), experts.spec, experts.weights)
         if not layer.mlp:
             return routed
-        shared = self._mlp(x, layer)
+        shared = self._mlp(x, layer, project)
         if experts.shared_gate is not None:
             shared = ops.sigmoid_gate(shared, ops.linear(x, experts.shared_gate))
         if norms:

@@ -129,9 +129,7 @@ class LayerReader(Generic[Array, Matrix, Stack]):
 
     def _attention(self, spec: Attention, names: Names) -> AttentionLayer[Array, Matrix]:
         order = spec.rope.paired_order() if names.rotates_halves else None
-        q, k, v = names.qkv
         has_keys = spec.kv_source is None
-        modules = (q, k, k if spec.k_as_v else v) if has_keys else (q,)
         per_head = spec.qk_norm == "per_head"
         weights = AttentionWeights(
             self._rotations[spec.rope],
@@ -142,7 +140,7 @@ class LayerReader(Generic[Array, Matrix, Stack]):
         )
         return AttentionLayer(
             spec,
-            self._ops.matrix(*self._reader.matrix(*modules, head_orders=(order, order))),
+            self._ops.matrix(*self._reader.matrix(*names.attention_inputs(spec), head_orders=(order, order))),
             self._norms(names.qk_norms, order) if spec.qk_norm == "across_heads" else None,
             self._ops.vector(torch.ones(spec.head_dim)) if spec.v_norm and has_keys else None,
             weights,
@@ -167,11 +165,10 @@ class LayerReader(Generic[Array, Matrix, Stack]):
             key_head_of=vector(heads % spec.num_key_heads if names.cycles_key_heads else heads // group_size),
             skips=None if spec.is_delta else vector(read(f"{own.skips}.weight")),
         )
-        inputs = (*own.qkv, own.dt, own.beta) if spec.is_delta else (*reversed(own.qkv), own.dt)
         norms = read(f"{own.norm}.weight").chunk(1 if spec.is_delta else spec.num_key_heads)
         return RecurrentLayer(
             spec,
-            self.matrix(*inputs),
+            self.matrix(*own.inputs(spec)),
             weights,
             list(map(vector, norms)),
             self.matrix(own.gate),

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from enum import IntEnum, auto
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
 from worker_svc.models.kv_cache import StateCache
-from worker_svc.models.spec import Activation, Attention, Experts, Recurrent
+from worker_svc.models.spec import Activation, Attention, Experts, ModelSpec, Recurrent
 from worker_svc.weights.matrix import Weight
 
 Array = TypeVar("Array")  # Activations, [tokens, width].
@@ -15,6 +16,30 @@ Matrix = TypeVar("Matrix")  # A weight, stored as the device likes it.
 Stack = TypeVar("Stack")  # One matrix of every expert in a layer.
 Layout = TypeVar("Layout", contravariant=True)  # A batch, as the device's kernels read it.
 Pair = tuple[Array, Array]
+
+
+class Projection(IntEnum):
+    """The matmuls of a layer that a LoRA adapter can change. The first three are the mixer's."""
+
+    INPUTS = 0
+    GATE = auto()
+    OUTPUT = auto()
+    GATE_UP = auto()
+    DOWN = auto()
+
+
+class Site(NamedTuple):
+    layer: int
+    projection: Projection
+    only_wanted: bool = False  # Its rows are those that `Ops.wanted` gives.
+
+    @property
+    def number(self) -> int:
+        return self.layer * len(Projection) + self.projection
+
+
+def count_sites(spec: ModelSpec) -> int:
+    return len(spec.layers) * len(Projection)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +93,9 @@ class Ops(Protocol[Array, Matrix, Stack, Layout]):
         """Puts the batch's image features of that depth into x, as `ImageRows` says. They may have none."""
 
     def linear(self, x: Array, matrix: Matrix) -> Array: ...
+
+    def add_lora(self, out: Array, x: Array, site: Site, layout: Layout) -> None:
+        """Adds to each row of `out` what its token's adapter, if it has one, makes of its row of x at that site."""
 
     def add_norm(self, residual: Array | None, x: Array, scale: float, weight: Array | None) -> Pair[Array]:
         """Returns residual + scale * x, and its RMS norm, or without a weight the sum again.

@@ -182,7 +182,7 @@ GRANITE_3 = Family(
     "granite",
     "GraniteForCausalLM",
     lambda config: _spec(config, config.mlp(config.get("mlp_bias"))),
-    Gguf("granite", config=_from_gguf),
+    Gguf("granite", config=_from_gguf, other_sources=(_MOE_NAMES,)),
     fms=Fms("GraniteForCausalLM"),
 )
 GRANITE_4 = Family(
