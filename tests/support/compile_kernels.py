@@ -22,9 +22,11 @@ from tests.support.checkpoints import attention_spec
 from tests.support.engine import GREEDY
 from tests.support.gpu import HostGpu, hybrid_spec
 from tests.support.quantized import random_quantized
+from worker_svc.adapters.targets import Placement, Target
 from worker_svc.devices.cuda.attention import allocate_layer
+from worker_svc.devices.cuda.lora import LoraSlots, SlotShape
 from worker_svc.devices.cuda.ops import CudaOps
-from worker_svc.models.decoder.ops import AttentionWeights, ExpertWeights, RecurrentWeights
+from worker_svc.models.decoder.ops import AttentionWeights, ExpertWeights, Projection, RecurrentWeights, Site
 from worker_svc.models.kv_cache import allocate_states
 from worker_svc.models.spec import SILU, Activation, Experts, Mlp, Recurrent
 from worker_svc.sampling.fused import fused_sample
@@ -104,11 +106,22 @@ def use_images(make_ops, dtype, heads, kv_heads, dim):
     ops.attention(qkv, spec.attention, weights, allocate_layer(spec.attention, 2, dtype, HostGpu.device), layout)
 
 
+def use_lora(make_ops, dtype, inputs, outputs, max_rank):
+    sites = [Site(0, Projection.INPUTS), Site(1, Projection.OUTPUT, only_wanted=True)]
+    targets = [Target(outputs, inputs, (Placement(site.number, 0, range(outputs)),)) for site in sites]
+    ops = make_ops(attention_spec(), loras=LoraSlots(SlotShape(targets, max_rank), 2, dtype, HostGpu()))
+    for layout in ops.inputs.layouts:
+        out, x = (torch.zeros(len(layout.token_ids), width, dtype=dtype) for width in (outputs, inputs))
+        for site in sites:
+            ops.add_lora(out, x, site, layout)
+
+
 USES = {
     "attention": use_attention,
     "dense": use_dense,
     "experts": use_experts,
     "images": use_images,
+    "lora": use_lora,
     "recurrence": use_recurrence,
 }
 
@@ -131,7 +144,7 @@ def compile_all(capability, dtype, use, *arguments):
     gpu.has_large_shared_memory = capability == 90
     gpu.num_processors = 132
     limits = WorkerLimits(max_model_len=64, max_num_seqs=7)
-    USES[use](lambda spec: CudaOps(spec, dtype, gpu, limits, 50, image_depth=2), dtype, *arguments)
+    USES[use](lambda spec, **more: CudaOps(spec, dtype, gpu, limits, 50, image_depth=2, **more), dtype, *arguments)
     triton.JITFunction.run = run
     return list(kernels.values())
 

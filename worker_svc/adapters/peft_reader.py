@@ -16,8 +16,8 @@ from worker_svc.adapters import AdapterError
 from worker_svc.adapters.confinement import open_regular
 from worker_svc.adapters.lora import Lora, LoraWeights, Part, narrowed, widened
 from worker_svc.adapters.peft_config import CONFIG_FILE, MAX_CONFIG_BYTES, PeftConfig, parse_config
-from worker_svc.adapters.tensor_files import PICKLE_FILE, SAFETENSORS_FILE, StoredTensor, list_pickled, list_safetensors
 from worker_svc.adapters.targets import Placement, Target
+from worker_svc.adapters.tensor_files import PICKLE_FILE, SAFETENSORS_FILE, StoredTensor, list_pickled, list_safetensors
 from worker_svc.models.wrappers import is_in_tower, text_name
 
 _PREFIX = "base_model.model."

@@ -32,11 +32,14 @@ VARIANTS = {
     "attention": {"attend": 2, "merge": 1, "rotate_and_store": 2},
     "dense": {"add_norm": 4, "gate": 1, "sigmoid_gate": 2, "soft_cap": 1, "sample": 1}
     | {"multiply": 2, "add_shares": 1, "unpack": 2},
+    "lora": {"shrink": 1, "expand": 1},
     "experts": {"route": 1, "sort": 1, "multiply_experts": 3, "combine": 1},
     "images": {"add_images": 2, "attend": 2, "merge": 1, "rotate_and_store": 1},
     "recurrence": {"convolve": 1, "move_inputs": 1, "scan": 1},
 }
 TARGETS = [
+    [90, "bfloat16", "lora", 14336, 4096, 64],
+    [80, "float16", "lora", 576, 960, 16],
     [90, "bfloat16", "attention", 32, 8, 128],
     [90, "bfloat16", "images", 32, 8, 128],
     [80, "bfloat16", "attention", 16, 8, 256, 1024],
@@ -253,7 +256,9 @@ def test_every_kernel_compiles_once_for_all_buckets_and_fits_in_shared_memory():
         assert Counter(kernel["name"] for kernel in kernels) == VARIANTS[use]
         for kernel in kernels:
             assert kernel["shared"] <= SHARED_BYTES[capability] and not kernel["drops_carried_value"], kernel
-            assert kernel["tensor_cores"] == (kernel["name"] in ("attend", "multiply", "multiply_experts"))
+            assert kernel["tensor_cores"] == (
+                kernel["name"] in ("attend", "multiply", "multiply_experts", *VARIANTS["lora"])
+            )
             if kernel["name"] in ("attend", "multiply_experts"):
                 assert kernel["buffers"] >= 2 and kernel["spilled"] <= 64, kernel
             if kernel["name"] == "scan":

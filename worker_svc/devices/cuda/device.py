@@ -13,10 +13,13 @@ from steeple.common.blocks import BLOCK_SIZE
 from steeple.common.settings import StartupError
 from steeple.v1.scheduler_pb2 import TimedStep, WorkerLimits
 from steeple.v1.worker_pb2 import Admission, Sampling
+from worker_svc.adapters.lora import LoraWeights
+from worker_svc.adapters.targets import lora_targets
 from worker_svc.devices import CacheView
 from worker_svc.devices.cuda.attention import allocate_layer
 from worker_svc.devices.cuda.gpu import Gpu
 from worker_svc.devices.cuda.layout import Layout
+from worker_svc.devices.cuda.lora import LoraSlots, SlotShape
 from worker_svc.devices.cuda.memory import GRAPHS_BYTES, does_not_fit, gibibytes, pool_sizes, room, weight_bytes
 from worker_svc.devices.cuda.ops import CudaOps
 from worker_svc.devices.pool import NO_IMAGES, CacheDemand, ImageDemand, Room, choose_state_sizes, state_limits
@@ -28,8 +31,9 @@ from worker_svc.models.kv_cache import allocate_cache, allocate_states, arrays_b
 from worker_svc.models.spec import ModelSpec
 from worker_svc.sampling.fused import fused_sample
 from worker_svc.sampling.sampler import logprobs
-from worker_svc.settings import WorkerSettings
+from worker_svc.settings import CUDA_LORA_RANK, CUDA_MAX_LORAS, WorkerSettings
 from worker_svc.settings.speculative_config import max_draft_tokens
+from worker_svc.step.adapter import Adapter
 from worker_svc.step.batch import Batch
 from worker_svc.step.pending import Pending
 from worker_svc.step.slot import Slot
@@ -72,8 +76,16 @@ class CudaDevice:
             raise does_not_fit(f"the weights need {gibibytes(weights)}", settings, before)
         max_drafts = max_draft_tokens(settings)
         try:
+            self._loras = self._allocate_loras(checkpoint, dtype, weights) if settings.serves_adapters else None
             self.ops = CudaOps(
-                checkpoint.spec, dtype, gpu, self.limits, self.max_microbatch_tokens, max_drafts, images.depth
+                checkpoint.spec,
+                dtype,
+                gpu,
+                self.limits,
+                self.max_microbatch_tokens,
+                max_drafts,
+                images.depth,
+                self._loras,
             )
             with loading_weights(dtype, checkpoint.dummy):
                 self._decoder = Decoder(checkpoint, self.ops, dtype, self.limits.max_model_len)
@@ -91,9 +103,16 @@ class CudaDevice:
         return time_steps(self, [min(size, capacity) for size in (1, 64, 256, self.max_microbatch_tokens)])
 
     def forward(self, batch: Batch) -> Tensor:
-        self._passes[self.ops.layout(batch, self.cache.states)]()
-        # A copy, since the step's next micro-batch writes to the same buffer.
-        return self.ops.logits_buffer[: int(batch.wants_logits.sum())].clone()
+        parts = []
+        for part in batch.adapter_passes(self._loras.count) if self._loras else (batch,):
+            self._passes[self.ops.layout(part, self.cache.states)]()
+            # A copy, since the step's next pass writes to the same buffer.
+            parts.append(self.ops.logits_buffer[: int(part.wants_logits.sum())].clone())
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def pack_adapter(self, weights: LoraWeights) -> Adapter:
+        assert self._loras
+        return self._loras.pack(weights)
 
     def feed(self, tokens: Tensor) -> None:
         self.ops.fed_tokens[: len(tokens)].copy_(tokens)
@@ -105,6 +124,20 @@ class CudaDevice:
         arrays = arrays_by_pool(self._spec, self.cache, bool(self.limits.num_window_blocks))
         kernels = f"cuda {self._gpu.name} triton {version('triton')}"
         return CacheView(arrays, kernels, self._gpu.copying, self._gpu.wait_for_steps)
+
+    def _allocate_loras(self, checkpoint: Checkpoint, dtype: torch.dtype, weights: int) -> LoraSlots:
+        settings = self._settings
+        count = settings.max_loras or CUDA_MAX_LORAS
+        rank = settings.max_lora_rank or CUDA_LORA_RANK
+        shape = SlotShape(lora_targets(checkpoint).values(), rank)
+        size = count * shape.num_elements * dtype.itemsize
+        if weights + size > room(settings, memory := self._gpu.memory()):
+            flags = f"--max-loras {count} with --max-lora-rank {rank}"
+            raise does_not_fit(
+                f"{flags} needs {gibibytes(size)} beside {gibibytes(weights)} of weights", settings, memory
+            )
+        log.info("lora_slots", max_loras=count, max_lora_rank=rank, megabytes=size >> 20)
+        return LoraSlots(shape, count, dtype, self._gpu)
 
     def _allocate_pool(self, spec: ModelSpec, draft: Checkpoint | None, images: ImageDemand) -> None:
         """Sizes the pool from what is free after a trial of the widest pass and the costliest sampling."""

@@ -1,8 +1,10 @@
 """A batch as integers at fixed addresses, so that a captured graph can run any batch that fits its bucket.
 
-Zeros are padding in every array: token 0 at position 0, written to block 0, no image, no attention work, no scan.
+Zeros are padding in every array: token 0 at position 0, written to block 0, no image, adapter, attention work or scan.
 """
 
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, islice
@@ -19,6 +21,7 @@ from worker_svc.devices import MAX_SCORED_TOKENS
 from worker_svc.devices.cuda.gpu import Gpu
 from worker_svc.devices.cuda.kv_splits import MERGE_WORDS, SPLIT_WORDS, Tiling, cut, tables
 from worker_svc.models.spec import Geometry
+from worker_svc.step.adapter import Adapter
 from worker_svc.step.batch import Batch, Ints
 from worker_svc.step.states import StateSizes
 
@@ -27,6 +30,7 @@ Words = TypeVar("Words", Tensor, NDArray[np.int32])
 MIN_PREFILL_BUCKET = 16
 # A row of a `Scan`, then its first and end token, and its first and end move.
 ROW_WORDS = 9
+LORA_TILE_TOKENS = 16
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -88,6 +92,9 @@ class Layout(Generic[Words]):
     positions: Words  # With M-RoPE, three for each token.
     image_rows: Words  # For each token, its row of the image features, counted from 1. Empty in a bucket without any.
     wanted: Words  # The tokens that get logits.
+    # As lora/kernels.py describes them: of all the tokens, and of those that get logits.
+    lora_tiles: Words
+    wanted_lora_tiles: Words
     attention: dict[Geometry, AttentionLayout[Words]]
     scan: ScanLayout[Words] | None
     tables: Words
@@ -109,6 +116,7 @@ class Bucket:
     prefill_tilings: dict[Geometry, Tiling]
     scan: ScanShape | None
     images: ImageShape
+    max_loras: int
 
     @cached_property
     def num_logits(self) -> int:
@@ -121,11 +129,18 @@ class Bucket:
     def view(self, words: Words) -> Layout[Words]:
         arrays = (words[span] for span in self._spans)
         num_tokens, token_ids, positions, image_rows, wanted = islice(arrays, 5)
+        lora_tiles = next(arrays), next(arrays)
         attention = {geometry: AttentionLayout(*islice(arrays, 5)) for geometry in self.prefill_tilings}
         scan = ScanLayout(*islice(arrays, 6)) if self.scan else None
-        return Layout(num_tokens, token_ids, positions, image_rows, wanted, attention, scan, tables=next(arrays))
+        return Layout(num_tokens, token_ids, positions, image_rows, wanted, *lora_tiles, attention, scan, next(arrays))
 
-    def fill(self, words: NDArray[np.int32], batch: Batch, state_sizes: StateSizes | None = None) -> None:
+    def fill(
+        self,
+        words: NDArray[np.int32],
+        batch: Batch,
+        state_sizes: StateSizes | None = None,
+        lora_slots: Mapping[Adapter, int] | None = None,
+    ) -> None:
         """Writes every word, so that nothing is left of an earlier step. The block tables come last."""
         words[: self.tables_start] = 0
         layout = self.view(words)
@@ -151,6 +166,9 @@ class Bucket:
         _write(layout.positions, batch.positions_on_axes() if self.images.has_mrope else positions)
         if batch.images:
             layout.image_rows[batch.images.tokens] = 1 + np.arange(len(batch.images.tokens))
+        if batch.adapters and lora_slots:
+            _write(layout.lora_tiles, *_lora_tiles(batch, lora_slots, only_wanted=False))
+            _write(layout.wanted_lora_tiles, *_lora_tiles(batch, lora_slots, only_wanted=True))
         if self.scan:
             assert layout.scan and state_sizes
             self.scan.fill(layout.scan, batch, state_sizes)
@@ -163,6 +181,9 @@ class Bucket:
         # Only the graphs with prefills take images, so that decodes pay nothing for them.
         image_rows = tokens if self.images.takes_images and self.has_prefills else 0
         sizes = [1, tokens, positions, image_rows, self.num_logits]
+        for count in (tokens, self.num_logits):  # Each adapter can end in a tile that is not full.
+            num_tiles = min(count, count // LORA_TILE_TOKENS + self.max_loras) if self.max_loras else 0
+            sizes.append(num_tiles * (1 + LORA_TILE_TOKENS))
         for tiling in self.prefill_tilings.values():
             decodes = tiling.num_splits + rows
             # Each row can end in a tile that is not full.
@@ -182,9 +203,10 @@ def buckets(
     prefill_tilings: dict[Geometry, Tiling],
     scan: ScanShape | None = None,
     images: ImageShape = TEXT_ONLY,
+    max_loras: int = 0,
 ) -> list[Bucket]:
     """The sizes for which graphs are captured. A batch runs in the first bucket that it fits."""
-    rest = max_num_seqs, prefill_tilings, scan, images
+    rest = max_num_seqs, prefill_tilings, scan, images, max_loras
     decodes = [Bucket(size, False, *rest) for size in _sizes(1, min(max_tokens, max_num_seqs))]
     return decodes + [Bucket(size, True, *rest) for size in _sizes(MIN_PREFILL_BUCKET, max_tokens)]
 
@@ -203,9 +225,10 @@ class Inputs:
         tilings: dict[Geometry, Tiling],
         scan: ScanShape | None,
         images: ImageShape,
+        max_loras: int,
     ) -> None:
         self._gpu = gpu
-        self._buckets = buckets(max_tokens, limits.max_num_seqs, tilings, scan, images)
+        self._buckets = buckets(max_tokens, limits.max_num_seqs, tilings, scan, images, max_loras)
         num_tables = 2 if any(geometry.window for geometry in tilings) else 1
         size = self._buckets[-1].tables_start + num_tables * limits.max_num_seqs * blocks_for(limits.max_model_len)
         self._words = torch.zeros(size, dtype=torch.int32, device=gpu.device)
@@ -213,16 +236,30 @@ class Inputs:
         self.layouts = [bucket.view(self._words) for bucket in self._buckets]
         self.num_tokens = self.layouts[0].num_tokens
 
-    def upload(self, batch: Batch, state_sizes: StateSizes | None) -> Layout[Tensor]:
+    def upload(
+        self, batch: Batch, state_sizes: StateSizes | None, lora_slots: Mapping[Adapter, int] | None
+    ) -> Layout[Tensor]:
         """One copy, queued behind the pass that still reads the previous batch."""
         has_prefills = batch.split().num_prefills > 0 or batch.images is not None
         for bucket, layout in zip(self._buckets, self.layouts, strict=True):
             if bucket.num_tokens >= batch.num_tokens and (bucket.has_prefills or not has_prefills):
                 staged = self._gpu.staging(bucket.tables_start + sum(table.size for table in tables(batch)))
-                bucket.fill(staged.numpy(), batch, state_sizes)
+                bucket.fill(staged.numpy(), batch, state_sizes, lora_slots)
                 self._words[: len(staged)].copy_(staged, non_blocking=True)
                 return layout
         raise ValueError(f"a pass of {batch.num_tokens} tokens is wider than every bucket")
+
+
+def _lora_tiles(batch: Batch, slots: Mapping[Adapter, int], only_wanted: bool) -> list[Ints]:
+    runs = defaultdict(list)
+    for adapter, first, end in batch.adapter_runs(only_wanted):
+        runs[slots[adapter]].append(np.arange(first, end))
+    tiles = []
+    for slot, own in runs.items():
+        tokens = 1 + np.concatenate(own)
+        by_tile = np.pad(tokens, (0, -len(tokens) % LORA_TILE_TOKENS)).reshape(-1, LORA_TILE_TOKENS)
+        tiles.append(np.insert(by_tile, 0, 1 + slot, axis=1))
+    return tiles
 
 
 def _write(target: NDArray[np.int32], *sources: Ints) -> None:

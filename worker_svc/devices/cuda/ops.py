@@ -14,10 +14,11 @@ from worker_svc.devices.cuda.experts import mix_experts
 from worker_svc.devices.cuda.experts.stack import Stack
 from worker_svc.devices.cuda.gpu import Gpu
 from worker_svc.devices.cuda.layout import ImageShape, Inputs, Layout, ScanShape
+from worker_svc.devices.cuda.lora import LoraSlots
 from worker_svc.devices.cuda.matrices import FloatMatrix, PackedMatrix
 from worker_svc.devices.cuda.recurrence import recur
 from worker_svc.devices.segments import Format, segments
-from worker_svc.models.decoder.ops import AttentionWeights, ExpertWeights, Pair, RecurrentWeights
+from worker_svc.models.decoder.ops import AttentionWeights, ExpertWeights, Pair, RecurrentWeights, Site
 from worker_svc.models.kv_cache import StateCache
 from worker_svc.models.spec import Activation, Attention, Experts, ModelSpec, Recurrent
 from worker_svc.step.batch import Batch
@@ -44,7 +45,9 @@ class CudaOps:
         max_tokens: int,
         max_drafts: int = 0,
         image_depth: int = 0,
+        loras: LoraSlots | None = None,
     ) -> None:
+        self._loras = loras
         self._eps = spec.norm_eps
         self._dtype = dtype
         self._device = gpu.device
@@ -54,7 +57,7 @@ class CudaOps:
         tilings = {geometry: attention.tiling for geometry, attention in self._attention.items()}
         scan = ScanShape(spec.recurrents[0].conv_width, max_drafts) if spec.recurrents else None
         images = ImageShape(takes_images=image_depth > 0, has_mrope=bool(spec.attention.rope.sections))
-        self.inputs = Inputs(gpu, limits, max_tokens, tilings, scan, images)
+        self.inputs = Inputs(gpu, limits, max_tokens, tilings, scan, images, loras.count if loras else 0)
         # What outlives a pass lies outside the graphs' memory, which any replay may overwrite.
         num_rows = max(limits.max_num_seqs, len(self.inputs.layouts[-1].wanted))
         self.fed_tokens = torch.zeros(num_rows, dtype=torch.int32, device=gpu.device)
@@ -82,7 +85,8 @@ class CudaOps:
     def layout(self, batch: Batch, states: Sequence[StateCache[Tensor]] = ()) -> Layout[Tensor]:
         if batch.images:
             self._image_features[: len(batch.images.tokens)].copy_(batch.images.features, non_blocking=True)
-        return self.inputs.upload(batch, states[0].sizes if states else None)
+        lora_slots = self._loras.assign(batch.adapters) if self._loras and batch.adapters else None
+        return self.inputs.upload(batch, states[0].sizes if states else None, lora_slots)
 
     def embed(self, table: Matrix, layout: Layout[Tensor]) -> Tensor:
         ids = layout.token_ids
@@ -101,6 +105,10 @@ class CudaOps:
         parts = [segment.matmul(x) for segment in matrix.segments]
         out = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         return out if matrix.bias is None else out.add_(matrix.bias)
+
+    def add_lora(self, out: Tensor, x: Tensor, site: Site, layout: Layout[Tensor]) -> None:
+        if self._loras:
+            self._loras.add(out, x, site.number, layout.wanted_lora_tiles if site.only_wanted else layout.lora_tiles)
 
     def add_norm(
         self, residual: Tensor | None, x: Tensor, scale: float, weight: Tensor | None
