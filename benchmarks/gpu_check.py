@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 MAX_TIMES_THE_FLOOR, MAX_SAMPLING_COST, MAX_LONG_PROMPT_SLOWDOWN = 1.4, 1.1, 1.5
+LORA_TESTS = "tests/worker_svc/adapters/test_lora_cuda.py"
 RUNS = {"plain": ["--long-prompt-len=128000"], "int4": ["--quantization=int4"], "drafts": ["--speculate"]}
 # Experts in MXFP4, windows and sinks. The rest of its shape is transformers' default.
 GPT_OSS_20B = {
@@ -75,7 +76,10 @@ def main() -> None:
     parser.add_argument("result", type=Path)
     arguments, flags = parser.parse_known_args()
     arguments.result.touch()  # Fails now rather than after the runs.
-    runs = {"tests": run("pytest", "-q", "-m", "triton")}
+    runs = {
+        "tests": run("pytest", "-q", "-m", "triton", f"--ignore={LORA_TESTS}"),
+        "LoRA adapters": run("pytest", "-q", LORA_TESTS),
+    }
     runs |= {name: bench([*own, *flags]) for name, own in RUNS.items()}
     for name, (config, own) in SHAPES.items():
         with TemporaryDirectory() as shape:

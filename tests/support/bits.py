@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from steeple.v1.worker_pb2 import EncoderInput, ExecuteRequest
+from tests.support.adapters import read_adapter
 from tests.support.checkpoints import ids
 from tests.support.engine import load, load_vision
 from tests.support.towers import features_of
@@ -21,9 +22,12 @@ PROMPT = 300
 
 
 def decoder_bytes(model, **options):
-    device = load(model, cpu_kernels="tuned", max_model_len=512, **options)
-    prefill = device.forward(replace(lone_row(ids(PROMPT)), wants_logits=np.ones(PROMPT, bool)))
-    decode = device.forward(lone_row([5], PROMPT, PROMPT))
+    """With the adapter in the model's folder `lora`, if it has one."""
+    lora = model / "lora" if (model / "lora").exists() else None
+    device = load(model, cpu_kernels="tuned", max_model_len=512, lora_dir=lora, **options)
+    adapters = lora and (device.pack_adapter(read_adapter(lora, model)),)
+    prefill = device.forward(replace(lone_row(ids(PROMPT)), wants_logits=np.ones(PROMPT, bool), adapters=adapters))
+    decode = device.forward(replace(lone_row([5], PROMPT, PROMPT), adapters=adapters))
     assert prefill.isfinite().all() and prefill.std() > 0
     return prefill.numpy().tobytes() + decode.numpy().tobytes()
 

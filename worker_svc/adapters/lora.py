@@ -35,7 +35,7 @@ class LoraWeights:
 
     @property
     def rank(self) -> int:
-        return max(part.b.shape[1] for lora in self.loras.values() for part in lora.parts)
+        return max(int(part.b.shape[1]) for lora in self.loras.values() for part in lora.parts)
 
 
 def widened(values: AnyFloats) -> NDArray[np.float32]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from typing import Annotated, Any
 
 import msgspec
@@ -13,7 +14,8 @@ CONFIG_FILE = "adapter_config.json"
 MAX_CONFIG_BYTES = 1 << 20
 MAX_PATTERN_LENGTH = 10_000
 # For one match. Python's own engine has no such limit, and would hold the GIL for as long as it backtracks.
-MATCH_SECONDS = 0.1
+# It counts the CPU time of the whole process, which includes the threads of the steps.
+MATCH_SECONDS = 0.25 * (os.cpu_count() or 1)
 
 _UNSUPPORTED = {
     "use_dora": "DoRA",

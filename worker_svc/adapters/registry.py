@@ -50,7 +50,8 @@ class AdapterRegistry:
         """To be called in order with the plans, so that a release neither overtakes one nor undoes a later load."""
         with self._lock:
             for fingerprint in notice.adapter_releases:
-                if not self._is_named(fingerprint) and self._held.pop(fingerprint, None):
+                if fingerprint in self._held and not self._is_named(fingerprint):
+                    del self._held[fingerprint]
                     log.info("adapter_released", fingerprint=fingerprint)
         for load in notice.adapter_loads:
             self._loads.put((load, self._notify))

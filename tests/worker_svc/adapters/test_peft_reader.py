@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import opened
-from worker_svc.adapters import AdapterError, tensor_files
+from worker_svc.adapters import AdapterError, peft_config, tensor_files
 from worker_svc.adapters.peft_reader import PeftReader
 from worker_svc.adapters.targets import lora_targets
 
@@ -72,7 +72,8 @@ def pair(module):
         ({"alpha_pattern": {"((a{999}){999}){999}": 1}}, "repeats too often"),
     ],
 )
-def test_a_config_is_refused_by_name(reader, folder, config, words):
+def test_a_config_is_refused_by_name(reader, folder, config, words, monkeypatch):
+    monkeypatch.setattr(peft_config, "MATCH_SECONDS", 0.1)
     with pytest.raises(AdapterError, match=words):
         reader.read(change(folder, config))
 

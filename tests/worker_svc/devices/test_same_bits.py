@@ -15,6 +15,7 @@ pytest.importorskip("numba")
 import numba
 
 from tests.support import bits
+from tests.support.adapters import write_adapter
 from tests.support.checkpoints import write_checkpoint
 from tests.support.encoders import write_encoder
 from tests.support.image_models import picture, write_image_checkpoint
@@ -43,6 +44,7 @@ def test_whole_models_give_the_same_bits_with_avx2_and_from_the_kernel_cache(tmp
     write_checkpoint(models / "gpt-oss", "gpt-oss")
     write_checkpoint(models / "gemma", "gemma-4-moe")
     write_checkpoint(models / "qwen3.5", "qwen3.5-moe")
+    write_adapter(models / "qwen3.5/lora", models / "qwen3.5", rank=5)
     write_encoder(models / "encoder-bert", "bert")
     write_encoder(models / "encoder-modernbert", "modernbert-biased")
     tower = write_image_checkpoint(models / "tower-qwen", "qwen3-vl", vision={"hidden_size": 96})

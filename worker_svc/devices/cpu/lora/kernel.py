@@ -36,9 +36,10 @@ from worker_svc.step.batch import Ints
 STRIP = 16
 # As many as leave all their sums in registers.
 TILE_TOKENS = 8 if LANES == 16 else 3
-PREFETCH_BYTES = 2048
+PAGE_BYTES = 4096
+PREFETCH_PAGES = 8
 # A product's kind is an index of this. uint16 stands for bfloat16.
-KINDS = (np.dtype(np.uint16), np.dtype(np.float16), np.dtype(np.float32))
+KINDS: tuple[np.dtype[Any], ...] = (np.dtype(np.uint16), np.dtype(np.float16), np.dtype(np.float32))
 # The words of a product in an adapter's table. SCALE holds the bits of a float32.
 WEIGHTS, KIND, DEPTH, FIRST_INPUT, FIRST_COLUMN, NUM_COLUMNS, SCALE = range(7)
 PRODUCT_WORDS = 8
@@ -64,6 +65,20 @@ def _load_pair(builder: Any, pointer: Any, dtype: np.dtype[Any]) -> list[Any]:
     return [builder.bitcast(even, _VECTOR), builder.bitcast(odd, _VECTOR)]
 
 
+def _prefetch_next_window(builder: Any, pointer: Any) -> None:
+    """Reading a window of pages in order fetches the next one round-robin over its pages.
+
+    A decode waits for the adapters' weights, and memory delivers several streams faster than one.
+    """
+    window_bytes = PREFETCH_PAGES * PAGE_BYTES
+    address = builder.ptrtoint(pointer, I64)
+    offset = builder.urem(address, I64(window_bytes))
+    next_window = builder.add(builder.sub(address, offset), I64(window_bytes))
+    page = builder.urem(builder.udiv(offset, I64(CACHE_LINE)), I64(PREFETCH_PAGES))
+    place = builder.add(builder.mul(page, I64(PAGE_BYTES)), builder.udiv(offset, I64(PREFETCH_PAGES)))
+    prefetch(builder, builder.inttoptr(builder.add(next_window, place), I8.as_pointer()), level=2)
+
+
 def _emit_sums(builder: Any, inputs: list[Any], strip: Any, depth: Any, dtype: np.dtype[Any]) -> list[Any]:
     """Each token's inputs times one strip."""
     pair_bytes = 2 * STRIP * dtype.itemsize
@@ -72,7 +87,7 @@ def _emit_sums(builder: Any, inputs: list[Any], strip: Any, depth: Any, dtype: n
     def add_pair(pair: Any, count: int) -> None:
         pointer = advanced(builder, strip, pair, pair_bytes)
         for line in range(0, pair_bytes, CACHE_LINE):
-            prefetch(builder, at(builder, pointer, I8, PREFETCH_BYTES + line), level=2)
+            _prefetch_next_window(builder, at(builder, pointer, I8, line))
         for odd, weights in enumerate(_load_pair(builder, pointer, dtype)[:count]):
             for row, total in zip(inputs, sums[odd], strict=True):
                 value = splat(builder, builder.load(at(builder, advanced(builder, row, pair, 8), F32, odd)), STRIP)

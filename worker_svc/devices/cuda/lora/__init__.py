@@ -21,7 +21,7 @@ from worker_svc.devices.torch_ops import as_tensor
 from worker_svc.step.adapter import Adapter
 from worker_svc.weights.reader import is_finite
 
-STEP = kernels.STEP.value
+STEP: int = kernels.STEP.value
 # Split-K: a shrink has so few outputs that each program takes only this many inputs, or else an eighth of them.
 SPLIT_INPUTS = 512
 MAX_SPLITS = 8
