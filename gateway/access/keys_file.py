@@ -66,7 +66,7 @@ def check_tenant(name: str, settings: dict[str, Any]) -> None:
 
 def _problems(content: dict[str, Any]) -> Iterator[tuple[Place, str]]:
     if type(content["version"]) is not int or content["version"] != VERSION:
-        yield ("version",), f"this release reads only version {VERSION}"
+        yield ("version",), f"this release reads only version = {VERSION}"
     for key in content.keys() - {"version", "tenants"}:
         yield (key,), "only version and [tenants.NAME] belong at the top"
     tenants = content.get("tenants", {})
@@ -103,11 +103,9 @@ def _fits(value: object, kind: Any) -> bool:
 
 
 def _error_at(text: str, place: Place, problem: str) -> KeysFileError:
-    from tomlkit.exceptions import TOMLKitError
-
     try:
         return KeysFileError(f"line {_line_of(text, place)}: {problem}")
-    except TOMLKitError:  # It refuses some layouts that are valid.
+    except Exception:  # tomlkit fails on some valid layouts, which must not end a gateway that is reloading.
         return KeysFileError(problem)
 
 

@@ -1,6 +1,6 @@
-"""Loads and unloads LoRA adapters for the whole fleet."""
+"""Loads and unloads LoRA adapters for the whole fleet. An admin may do so whatever models its key may use."""
 
-from gateway.access.caller import ANYONE, Caller
+from gateway.access.caller import ANYONE
 from gateway.link.catalogue import ModelQuery
 from gateway.link.scheduler_link import SchedulerLink
 from steeple.common.waiting import wait_until
@@ -13,8 +13,8 @@ from steeple.v1.worker_pb2 import Adapter
 NEWS_SECONDS = 5.0
 
 
-async def load_adapter(link: SchedulerLink, caller: Caller, name: str, path: str, model: str, replaces: bool) -> None:
-    base = await link.catalogue.choose(ModelQuery(model, [MODEL_KIND_GENERATE], caller))
+async def load_adapter(link: SchedulerLink, name: str, path: str, model: str, replaces: bool) -> None:
+    base = await link.catalogue.choose(ModelQuery(model, [MODEL_KIND_GENERATE]))
     if base.adapter:
         raise InvalidRequestError(f"model must be a base model, and {base.public_name!r} is an adapter", param="model")
     if holder := link.catalogue.named(name, ANYONE):
@@ -26,8 +26,8 @@ async def load_adapter(link: SchedulerLink, caller: Caller, name: str, path: str
     await _await_news(link, (await link.ask("LoadAdapter", request, timeout=None)).adapter)
 
 
-async def unload_adapter(link: SchedulerLink, caller: Caller, name: str) -> None:
-    holder = link.catalogue.named(name, caller)
+async def unload_adapter(link: SchedulerLink, name: str) -> None:
+    holder = link.catalogue.named(name, ANYONE)
     if holder is None or holder.adapter is None:
         raise ModelNotFoundError(f"no adapter has the name {name!r}", param="lora_name")
     await _await_news(link, (await link.ask("UnloadAdapter", UnloadAdapterRequest(name=name))).adapter)

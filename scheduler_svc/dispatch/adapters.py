@@ -19,6 +19,7 @@ RETRY_SECONDS = 10.0
 
 @dataclass
 class Load:
+    path: str
     # What the files must hold, if that is known.
     expected: str
     # Once it has ended, one of these.
@@ -38,12 +39,12 @@ class WorkerAdapters:
         self._send = send
         self._loads: dict[int, Load] = {}
         self._ids = count(1)
-        self._retry_at: dict[str, float] = {}
+        self._retry_at: dict[str, float] = {}  # By path, since several may hold the same weights.
         self._unused_since: dict[str, float] = {}
 
     def load(self, path: str, expected: str = "") -> Load:
         load_id = next(self._ids)
-        self._loads[load_id] = Load(expected)
+        self._loads[load_id] = Load(path, expected)
         self._send(pb.ExecuteRequest(adapter_loads=[pb.AdapterLoad(id=load_id, path=path, fingerprint=expected)]))
         return self._loads[load_id]
 
@@ -60,16 +61,12 @@ class WorkerAdapters:
             if self.errors.get(load.expected) != news.error:
                 log.error("adapter_missing", worker=self._worker_id, cause=news.error)
             self.errors[load.expected] = news.error
-            self._retry_at[load.expected] = now + RETRY_SECONDS
+            self._retry_at[load.path] = now + RETRY_SECONDS
 
     def load_missing(self, served: Iterable[Adapter], now: float) -> None:
         in_hand = self.held | {load.expected for load in self._loads.values()}
         for adapter in served:
-            if (
-                adapter.path
-                and adapter.fingerprint not in in_hand
-                and now >= self._retry_at.get(adapter.fingerprint, now)
-            ):
+            if adapter.path and adapter.fingerprint not in in_hand and now >= self._retry_at.get(adapter.path, now):
                 in_hand.add(adapter.fingerprint)
                 self.load(adapter.path, adapter.fingerprint)
 

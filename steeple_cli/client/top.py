@@ -51,7 +51,7 @@ def top(once: bool, as_json: bool, **values: Any) -> None:
         else:
             with Live(console=console, auto_refresh=False, screen=True) as live:
                 for each in watch(lambda: _read(client, timeout), timeout):
-                    live.update(_view(each, console.width, max_requests=console.height), refresh=True)
+                    live.update(_view(each, console.width, height=console.height), refresh=True)
 
 
 @click.command(params=parameters(ClientSettings))
@@ -69,17 +69,19 @@ def _read(client: Client, timeout: float) -> Reading:
     return Reading(status, client.top(timeout=timeout) if status.has_scheduler else Activity([], []))
 
 
-def _view(reading: Reading | SteepleError, width: int, max_requests: int | None = None) -> Group:
+def _view(reading: Reading | SteepleError, width: int, height: int | None = None) -> Group:
     if isinstance(reading, SteepleError):
         return status_view(reading)
     if not reading.activity.requests:
         return Group(status_view(reading.status), Text(), Text("No unfinished requests."))
     figure_columns = [Column(title, no_wrap=True) for title in ("weight", "running", "waiting", "tokens/s")]
     tenants = _table(Column("tenant"), *figure_columns)
-    for tenant in reading.activity.tenants:
+    # On a screen, the busiest leave most of it to the requests.
+    busiest = sorted(reading.activity.tenants, key=lambda each: (-each.num_running, -each.num_waiting))
+    for tenant in busiest[: height and height // 4]:
         figures = f"{tenant.weight:g}", tenant.num_running, tenant.num_waiting, f"{tenant.tokens_per_second:.0f}"
         tenants.add_row(*_texts(tenant.name or NO_TENANT, *figures))
-    requests = _requests_table(reading.activity.requests[:max_requests], width)
+    requests = _requests_table(reading.activity.requests[:height], width)
     return Group(status_view(reading.status), Text(), tenants, Text(), requests)
 
 

@@ -53,11 +53,14 @@ def test_a_worker_is_asked_once_for_what_it_lacks_and_again_after_a_failure():
     for now in (0, 1):
         worker.load_missing(wanted, now)
     worker.receive(pb.AdapterNews(id=1, error="no such folder"), 2)
+    worker.load_missing(wanted, 2)
+    worker.receive(pb.AdapterNews(id=2, error="no such folder"), 2)
     worker.load_missing(wanted, 3)
-    assert len(sent) == 1 and worker.errors == {"1": "no such folder"}
+    assert len(sent) == 2 and worker.errors == {"1": "no such folder"}
     worker.load_missing(wanted, 2 + RETRY_SECONDS)
-    worker.receive(pb.AdapterNews(id=2, fingerprint="1"), 20)
-    assert len(sent) == 2 and worker.held == {"1"} and not worker.errors
+    worker.receive(pb.AdapterNews(id=3, fingerprint="1"), 20)
+    assert [plan.adapter_loads[0].path for plan in sent] == ["a", "b", "a"]
+    assert worker.held == {"1"} and not worker.errors
     with pytest.raises(ValueError, match="nobody asked"):
         worker.receive(pb.AdapterNews(id=2, fingerprint="1"), 20)
 

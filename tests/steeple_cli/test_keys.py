@@ -126,7 +126,7 @@ def test_a_file_reads_and_grows_however_it_was_saved(path, text):
     ("content", "cause"),
     [
         (b"", "line 1: it must begin with version = 1"),
-        (b"# Ours.\nversion = 2\n", "line 2: this release reads only version 1"),
+        (b"# Ours.\nversion = 2\n", "line 2: this release reads only version = 1"),
         (b"version = 1\n\n[tenants.a\n", "line 3"),
         (b"version = 1\n[tenants.a]\nsk-secret\n", "line 3"),
         (

@@ -28,24 +28,21 @@ class UnloadAdapterBody(Body):
 
 
 async def load(exchange: Exchange[LoadAdapterBody]) -> Response:
-    caller = _admin(exchange.context.caller)
+    _require_admin_key(exchange.context.caller)
     body = await exchange.read(lambda body: body)
-    link = exchange.path.link
-    await exchange.while_connected(
-        load_adapter(link, caller, body.lora_name, body.lora_path, body.model or "", body.load_inplace)
-    )
+    loading = load_adapter(exchange.path.link, body.lora_name, body.lora_path, body.model or "", body.load_inplace)
+    await exchange.while_connected(loading)
     return PlainTextResponse(f"Success: the adapter {body.lora_name!r} is loaded.")
 
 
 async def unload(exchange: Exchange[UnloadAdapterBody]) -> Response:
-    caller = _admin(exchange.context.caller)
+    _require_admin_key(exchange.context.caller)
     name = await exchange.read(lambda body: body.lora_name)
-    await exchange.while_connected(unload_adapter(exchange.path.link, caller, name))
+    await exchange.while_connected(unload_adapter(exchange.path.link, name))
     return PlainTextResponse(f"Success: the adapter {name!r} is unloaded.")
 
 
-def _admin(caller: Caller) -> Caller:
+def _require_admin_key(caller: Caller) -> None:
     caller.require_admin("loading or unloading an adapter")
     if not caller.has_key:
         raise PermissionDeniedError("loading or unloading an adapter needs an admin's key: set --api-key or --keys")
-    return caller
