@@ -18,6 +18,8 @@ FAMILIES = ("llama", "gemma-3", "qwen3.5")
 PROMPTS = [ids(431, seed)[:length] for seed in range(5) for length in (150, 330, 431)]
 OPTIONS = {"max_tokens": 70, "temperature": 1, "seed": 1, "ignore_eos": True, "logprobs": 1}
 WORKER = {"threads": 1, "max_model_len": 512, "num_kv_blocks": 17, "max_num_seqs": 4, "max_num_batched_tokens": 128}
+# Seconds between a client's requests. The long one leaves the cores to workers that are loading.
+PAUSE, LONG_PAUSE = 0.1, 2
 
 
 def outcome(done):
@@ -29,6 +31,7 @@ class Mischief:
 
     def __init__(self, stack, valkey, rng):
         self._stack, self._valkey, self._rng = stack, valkey, rng
+        self.pause = PAUSE
 
     def corrupt_entries(self):
         client = self._valkey.client()
@@ -66,15 +69,25 @@ class Mischief:
                 client.generate_many(PROMPTS[:4], return_exceptions=True, **options)
 
     def kill_workers_in_mid_write(self):
-        """One of each model. The frozen store holds their writes open."""
-        workers = self._stack.workers
-        victims = list(map(self._rng.choice, zip(workers[::2], workers[1::2], strict=True)))
-        with self._frozen():
+        """One of each model, and of both roles. The frozen store holds their writes open."""
+        workers, turn = self._stack.workers, self._rng.randrange(2)
+        victims = [workers[2 * index + (turn + index) % 2] for index in range(len(FAMILIES))]
+
+        def one_holds_a_request(status):
+            own = [each for each in status.workers if any(f"-{v.process.pid}-" in each.id for v in victims)]
+            return not own or any(each.num_running for each in own)
+
+        with self._frozen(), self._stack.client() as client:
             time.sleep(0.3)
             for worker in victims:
+                worker.process.send_signal(signal.SIGSTOP)
+            eventually(lambda: one_holds_a_request(client.status()))
+            for worker in victims:
                 worker.kill()
+        self.pause = LONG_PAUSE
         for worker in [worker.start() for worker in victims]:
             worker.wait_ready()
+        self.pause = PAUSE
 
     def _some_keys(self):
         return [key for key in self._valkey.client().keys(f"{PREFIX}*") if self._rng.random() < 0.3]
@@ -110,7 +123,7 @@ def soak(stack, valkey, num_rounds=1, seed=0):
         }
 
         def converse(model, own_rng):
-            while not is_over.wait(0.1):
+            while not is_over.wait(mischief.pause):
                 index = own_rng.randrange(len(PROMPTS))
                 assert outcome(client.generate(PROMPTS[index], model=model, **OPTIONS)) == expected[model, index]
 
