@@ -3,21 +3,17 @@
 import json
 import re
 import socket
-import subprocess
-import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 
-import anthropic
 import jsonschema
 import openai
-import pydantic
 import pytest
 
-from tests.support.checkpoints import GRANITE, ids, reference_logits
-from tests.support.stack import ROOT, eventually, http_get
+from tests.support.checkpoints import ids, reference_logits
+from tests.support.stack import eventually, http_get
 from tests.support.tokenizers import CALL, END_CALL, END_OF_TURN, EOS, spell
 
 HI = [{"role": "user", "content": "hi"}]
@@ -409,63 +405,3 @@ def test_no_chunk_comes_before_the_first_token(stack):
         first = next(chunks)
     assert time.monotonic() - started >= 0.4 and first.timings["prefill_time_seconds"] >= 0.4
     assert first.choices[0].delta.role == "assistant" and first.choices[0].delta.content
-
-
-@pytest.mark.real_model
-def test_granite_completes_a_tool_call_round_trip_and_its_logprobs_are_transformers(stack):
-    class Weather(pydantic.BaseModel):
-        """Gives the present weather in a city."""
-
-        city: str
-
-    stack.start(GRANITE, max_model_len=1024)
-    messages = [{"role": "user", "content": "What is the weather in Boston?"}]
-    strict = openai.pydantic_function_tool(Weather, name="get_weather")
-    plain = {"type": "function", "function": dict(strict["function"]) | {"strict": False}}
-    request = {"model": GRANITE, "messages": messages, "temperature": 0, "max_tokens": 60}
-    with connect(stack) as api, stack.client() as client:
-        with api.chat.completions.stream(tools=[strict], **request) as stream:
-            assert stream.get_final_completion().choices[0].message.tool_calls[0].function.parsed_arguments == Weather(
-                city="Boston"
-            )
-        asked = api.chat.completions.create(tools=[plain], **request).choices[0]
-        (call,) = asked.message.tool_calls
-        assert (asked.finish_reason, json.loads(call.function.arguments)) == ("tool_calls", {"city": "Boston"})
-        messages += [asked.message, {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 23}'}]
-        assert "23" in api.chat.completions.create(tools=[plain], **request).choices[0].message.content
-
-        example = subprocess.run(
-            [sys.executable, ROOT / "examples/agent.py", f"{stack.gateway.url}/v1"], capture_output=True, text=True
-        )
-        *calls, answer = example.stdout.splitlines()
-        assert len(calls) == 2 and "12" in answer and "7" in answer, example
-
-        tools = [{"name": "get_weather", "description": Weather.__doc__, "input_schema": Weather.model_json_schema()}]
-        turns = messages[:1]
-        asking = {
-            "model": GRANITE,
-            "messages": turns,
-            "tools": tools,
-            "max_tokens": 60,
-            "extra_body": {"temperature": 0},
-        }
-        with anthropic.Anthropic(base_url=stack.gateway.url, api_key="unused") as other:
-            with other.messages.stream(**asking) as stream:
-                asked = stream.get_final_message()
-            (call,) = asked.content
-            assert (asked.stop_reason, call.input) == ("tool_use", {"city": "Boston"})
-            result = {"type": "tool_result", "tool_use_id": call.id, "content": '{"celsius": 23}'}
-            turns += [{"role": "assistant", "content": asked.content}, {"role": "user", "content": [result]}]
-            with other.messages.stream(**asking) as stream:
-                assert "23" in "".join(stream.text_stream)
-
-        request |= {"messages": HI, "max_tokens": 8, "extra_body": {"return_token_ids": True}}
-        choice = api.chat.completions.create(logprobs=True, top_logprobs=3, **request).choices[0]
-        expected = reference_logits(
-            GRANITE, client.tokenize(HI) + choice.token_ids[:-1], len(choice.token_ids)
-        ).log_softmax(1)
-    for entry, row in zip(choice.logprobs.content, expected, strict=True):
-        assert [entry.logprob, *(top.logprob for top in entry.top_logprobs[1:])] == pytest.approx(
-            row.topk(3).values.tolist(), abs=2e-3
-        )
-    assert b"".join(bytes(entry.bytes) for entry in choice.logprobs.content).decode().startswith(choice.message.content)

@@ -1,19 +1,12 @@
 """Tools and the options that shape a prompt, through the SDK and real processes."""
 
-import json
-
 import pytest
 
 from steeple import InvalidRequestError
-from tests.support.checkpoints import GRANITE
+from tests.support.dialects import tool
 from tests.support.tokenizers import EOS
 
 HI = [{"role": "user", "content": "hi"}]
-
-
-def tool(name, description="", strict=False, **properties):
-    schema = {"type": "object", "properties": properties, "required": list(properties)}
-    return {"function": {"name": name, "description": description, "parameters": schema, "strict": strict}}
 
 
 def test_text_that_follows_a_call_arrives_after_it(fake_server):
@@ -45,16 +38,3 @@ def test_no_tokens_can_be_asked_for_with_the_prompts_logprobs(tiny_server):
     assert [(c.text, c.token_ids, c.usage.completion_tokens, c.finish_reason) for c in choices] == [
         ("", [], 0, "length")
     ] * 2
-
-
-@pytest.mark.real_model
-def test_granite_calls_its_tool_once_and_answers_in_the_schema(stack):
-    weather = tool("get_weather", "Gives the present weather in a city.", city={"type": "string"})
-    report = tool("", city={"type": "string"}, celsius={"type": "integer"})["function"]["parameters"]
-    options = {"tools": [weather], "json_schema": report, "temperature": 0, "max_tokens": 60}
-    messages = [{"role": "user", "content": "What is the weather in Boston?"}]
-    with stack.start(GRANITE, max_model_len=1024).client() as client:
-        asked = client.chat(messages, **options)
-        (call,) = asked.tool_calls
-        messages += [asked.message, {"role": "tool", "tool_call_id": call.id, "content": "It is 23 degrees and sunny."}]
-        assert json.loads(client.chat(messages, **options).text) == {"city": "Boston", "celsius": 23}

@@ -29,6 +29,11 @@ class Answer:
         return Answer(self.reasoning, self.text, calls, self.cut_short, self.num_tokens)
 
 
+def tool(name, description="", strict=False, **properties):
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    return {"function": {"name": name, "description": description, "parameters": schema, "strict": strict}}
+
+
 def send(gateway, route, body, headers=None, method="POST"):
     connection = HTTPConnection("127.0.0.1", gateway.port, timeout=60)
     connection.request(method, route, json.dumps(body), headers or {})
