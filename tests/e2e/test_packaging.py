@@ -28,13 +28,17 @@ def wheel(tmp_path_factory):
     return next(source.glob("dist/*.whl"))
 
 
-@pytest.fixture
-def python(wheel, tmp_path):
-    """A new environment with the wheel and nothing else."""
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
-    python = tmp_path / "venv/bin/python"
+def install(wheel, folder):
+    """The Python of a new environment with the wheel and nothing else."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "venv"], check=True)
+    python = folder / "venv/bin/python"
     subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-deps", wheel], check=True)
     return python
+
+
+@pytest.fixture(scope="module")
+def python(wheel, tmp_path_factory):
+    return install(wheel, tmp_path_factory.mktemp("bare"))
 
 
 def test_the_wheel_has_every_file_and_needs_only_grpc(wheel):
@@ -63,7 +67,8 @@ def test_imports_stay_light(module, barred):
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 
 
-def test_the_installed_wheel_serves(python, tiny, stack):
+def test_the_installed_wheel_serves(wheel, tiny, stack):
+    python = install(wheel, stack.folder)
     # Borrows this environment's dependencies. A path in a .pth file does not bring the editable install along.
     (next(python.parents[1].glob("lib/*/site-packages")) / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     port = free_port()
