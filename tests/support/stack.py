@@ -38,11 +38,11 @@ def free_port():
             return port
 
 
-def eventually(condition, timeout=60):
+def eventually(condition, timeout=60, pause=0.02):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        time.sleep(pause)
     return result
 
 
@@ -88,7 +88,8 @@ class Service:
         return http_get(self.metrics_port, "/ready")[0] == 200
 
     def wait_ready(self):
-        eventually(lambda: self.process.poll() is not None or self.is_ready(), timeout=400)
+        # At the usual pace, the probes would take a tenth of a core from the service that is loading.
+        eventually(lambda: self.process.poll() is not None or self.is_ready(), timeout=400, pause=0.1)
         assert self.process.poll() is None, self.log()
         return self
 
