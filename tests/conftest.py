@@ -1,5 +1,6 @@
 import os
 from functools import cache
+from importlib.util import find_spec
 
 # Before torch loads. Tests run side by side, and threads that spin while they wait would starve each other.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
@@ -9,12 +10,16 @@ os.environ["STEEPLE_START_CACHE_SIZE"] = "0"
 import pytest
 import torch
 
+pytest.register_assert_rewrite("tests.support")
+
 if torch.cuda.is_available():
     os.environ["STEEPLE_DEVICE"] = "cpu"  # Most tests hold a server to float32 results.
 else:
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is imported, which transformers may do first.
+    if find_spec("triton"):
+        from tests.support import triton_interpreter
 
-pytest.register_assert_rewrite("tests.support")
+        triton_interpreter.speed_up()
 
 from tests.support.stack import Stack  # noqa: E402
 
