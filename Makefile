@@ -18,7 +18,7 @@ run: install
 	$(BIN)/steeple serve $(MODEL) $(ARGS)
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 import os
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 
 # Before torch loads. Tests run side by side, and threads that spin while they wait would starve each other.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
@@ -22,6 +23,28 @@ else:
         triton_interpreter.speed_up()
 
 from tests.support.stack import Stack  # noqa: E402
+
+# `make test` hands the files to two processes in this order, and then the short ones, so that both end together.
+# The first compiles most of the CPU kernels. The next five need none, or both processes would compile the same ones.
+LONG_FILES = [
+    "worker_svc/devices/test_same_bits.py",
+    "e2e/test_spyre.py",
+    "scheduler_svc/core/test_properties.py",
+    "e2e/test_several_models.py",
+    "worker_svc/devices/test_cuda_kernels.py",
+    "e2e/test_streamed_calls.py",
+    "worker_svc/weights/test_gguf.py",
+    "e2e/test_failover.py",
+    "worker_svc/models/test_models.py",
+    "e2e/test_real_models.py",
+    "worker_svc/weights/test_quantization.py",
+    "e2e/test_kv_store.py",
+]
+
+
+def pytest_collection_modifyitems(items):
+    places = {Path(__file__).parent / name: place for place, name in enumerate(LONG_FILES)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
 @pytest.fixture
