@@ -105,3 +105,14 @@ def test_a_generators_variable_does_not_reach_an_encoder(share, monkeypatch):
 def test_a_mistake_is_named_before_anything_starts(share, line, words):
     with pytest.raises((StartupError, click.UsageError), match=words):
         share(line)
+
+
+def test_adapters_are_one_models_and_their_folder_is_every_generators(share):
+    groups = share("chat code embed --lora-dir d --for code --lora-modules a=x b=y --max-loras 2")
+    assert each(groups, "lora_modules", "max_loras", "serves_adapters") == {
+        "chat": [((), None, True)],
+        "code": [(("a=x", "b=y"), 2, True)],
+        "embed": [((), None, False)],
+    }
+    with pytest.raises(StartupError, match="--lora-modules must come after --for MODEL"):
+        share("chat code --lora-modules a=x")
