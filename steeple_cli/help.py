@@ -6,8 +6,8 @@ import click
 TOPICS = {
     "Usual options": "host port grpc-port scheduler api-key served-model-name device quantization max-model-len "
     "workers for log-level help",
-    "Model": "revision dtype load-format served-model-aliases chat-template tool-call-parser reasoning-parser "
-    "generation-config",
+    "Model": "revision dtype tensor-parallel-size load-format served-model-aliases chat-template tool-call-parser "
+    "reasoning-parser generation-config",
     "Images": "limit-mm-per-prompt language-model-only mmproj allowed-media-domains",
     "LoRA adapters": "lora-modules lora-dir max-loras max-lora-rank",
     "Batching and the KV cache": "max-num-seqs max-num-batched-tokens max-microbatch-tokens target-itl-ms max-burst-ms "
@@ -17,7 +17,7 @@ TOPICS = {
     "Speculative decoding": "speculate draft-model speculative-config",
     "CPU and CUDA": "threads cpu-kernels start-cache-size host-share turn-file first-core gpu-memory-utilization "
     "enforce-eager",
-    "Spyre": "tensor-parallel-size max-batch-tkv interleave compile-cache require-precompiled max-load-processes "
+    "Spyre": "max-batch-tkv interleave compile-cache require-precompiled max-load-processes "
     "warmup-prompt-lens warmup-batch-sizes",
     "Security": "keys allowed-origins internal-token tls-cert tls-key tls-ca tls-mutual tls-server-name tls-internal",
     "Observability": "metrics-port metrics-host metrics-from perf-log-dir step-trace",

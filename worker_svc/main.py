@@ -123,6 +123,7 @@ def _load_generator(
         from worker_svc.devices.warm_start import open_model, warm_up
         from worker_svc.engine.runner import Runner
         from worker_svc.models.checkpoint.description import describe
+        from worker_svc.ranks.leader import Leader, open_leader
         from worker_svc.sampling.sampler import Sampler
         from worker_svc.speculation.draft import PassCost
         from worker_svc.speculation.draft_loading import load_draft_model, open_draft_checkpoint
@@ -142,7 +143,8 @@ def _load_generator(
     settings = adapters.settings if adapters else settings
     vision = _announce_vision(open_vision(settings, checkpoint), model)  # Before the KV pool takes what is left.
     images = ImageDemand(vision.depth, vision.bytes_per_token, vision.peak_bytes) if vision else NO_IMAGES
-    device = open_device(settings, checkpoint, draft, images)
+    has_leader = settings.tensor_parallel_size > 1 and not settings.device.startswith("spyre")  # fms shards for Spyre.
+    device = (open_leader if has_leader else open_device)(settings, checkpoint, draft, images)
     checkpoint.check_unchanged()
     registry = adapters.registry(device.pack_adapter) if adapters and isinstance(device, LoraDevice) else None
     device.limits.speculates = drafts is not None
@@ -151,7 +153,9 @@ def _load_generator(
     sampler = Sampler(model, fused=device.limits.device == "cuda")
     model.fingerprint = device.precision.fingerprint(model.fingerprint)
     log.info("warming_up", note=WARM_UP_NOTE)
-    hello.MergeFrom(AnnounceRequest(model=model, timed_steps=warm_up(device, checkpoint)))
+    hello.MergeFrom(
+        AnnounceRequest(model=model, timed_steps=warm_up(device, checkpoint, settings.tensor_parallel_size))
+    )
     if not settings.compile_only:  # Without a card, a compiled program gives no results.
         probe_decoder(device, model.vocab_size)
     small = load_draft_model(settings, draft, device, model) if draft else None
@@ -161,7 +165,8 @@ def _load_generator(
     devices = {model.fingerprint: device}
     if store and draft and small:  # A block holds the draft model's keys and values too.
         devices[f"draft {draft.derive('fingerprint', (), attrgetter('fingerprint'))}"] = small.device
-    cache = KeptCache(connect(store, settings, devices) if store else None, registry)
+    other_ranks = device.other_caches() if isinstance(device, Leader) else []
+    cache = KeptCache(connect(store, settings, devices, other_ranks) if store else None, registry)
     hello.limits.CopyFrom(device.limits)
     service: WorkerService = WorkerService(
         settings, hello, lambda: Runner(device, sampler, speculator, service.may_go_on, cache, vision).launch, cache

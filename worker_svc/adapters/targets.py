@@ -54,7 +54,7 @@ def _model_targets(spec: ModelSpec, names: Names, with_recurrent: bool) -> dict[
             for module in own.qkv[1:]:
                 if shape := unused.get(f"{module}.weight"):
                     targets[module] = Target(shape[0], shape[1], ())
-        for projection, modules in _matmuls(layer, own, with_recurrent):
+        for projection, modules in matmuls(layer, own, with_recurrent):
             first_column = 0
             for module, head_order in modules:
                 outputs, inputs = shapes[f"{module}.weight"]
@@ -72,7 +72,7 @@ def _model_targets(spec: ModelSpec, names: Names, with_recurrent: bool) -> dict[
     return targets
 
 
-def _matmuls(layer: LayerSpec, names: Names, with_recurrent: bool) -> Iterator[tuple[Projection, Modules]]:
+def matmuls(layer: LayerSpec, names: Names, with_recurrent: bool) -> Iterator[tuple[Projection, Modules]]:
     mixer = layer.mixer
     if isinstance(mixer, Attention):
         # A GGUF file's permuted Q and K end up in the same order.

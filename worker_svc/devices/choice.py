@@ -8,6 +8,7 @@ from torch.cuda import is_available as has_gpu
 from steeple.common.settings import StartupError
 from worker_svc.devices import Device
 from worker_svc.devices.cuda.gpu import has_unused_gpu, why_no_gpu
+from worker_svc.devices.group import ALONE, Group
 from worker_svc.devices.pool import NO_IMAGES, ImageDemand
 from worker_svc.models.cached_checkpoint import AnyCheckpoint
 from worker_svc.settings import WorkerSettings
@@ -20,10 +21,15 @@ def open_device(
     checkpoint: AnyCheckpoint,
     draft: AnyCheckpoint | None = None,
     images: ImageDemand = NO_IMAGES,
+    group: Group = ALONE,
 ) -> Device:
-    """Its KV pool leaves room for the `draft` model, with as many blocks, and for the `images`."""
+    """Its KV pool leaves room for the `draft` model, with as many blocks, and for the `images`.
+
+    In a `group`, it is one rank's, and the checkpoint is that rank's shard.
+    """
     folder = choose_device(settings).partition("-")[0]
-    device: Device = import_module(f"worker_svc.devices.{folder}").open_device(settings, checkpoint, draft, images)
+    module = import_module(f"worker_svc.devices.{folder}")
+    device: Device = module.open_device(settings, checkpoint, draft, images, group)
     return device
 
 
@@ -31,9 +37,8 @@ def choose_device(settings: WorkerSettings) -> str:
     """The device's name. Flags that are for another device are refused."""
     name = _best_device() if settings.device == "auto" else settings.device
     folder = name.partition("-")[0]
-    if folder != "spyre" and (settings.max_batch_tkv or settings.tensor_parallel_size > 1):
-        flag = "--max-batch-tkv" if settings.max_batch_tkv else "--tensor-parallel-size"
-        raise StartupError(f"{flag} is for --device spyre and spyre-eager, not {name}")
+    if folder != "spyre" and settings.max_batch_tkv:
+        raise StartupError(f"--max-batch-tkv is for --device spyre and spyre-eager, not {name}")
     if folder != "cuda" and (settings.gpu_memory_utilization or settings.enforce_eager):
         flag = "--enforce-eager" if settings.enforce_eager else "--gpu-memory-utilization"
         raise StartupError(f"{flag} is for --device cuda, not {name}")

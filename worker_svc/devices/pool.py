@@ -107,9 +107,29 @@ class CacheDemand:
     def bytes_of(self, pools: Pools) -> int:
         return pools.blocks * self.full_bytes + (pools.window_blocks or pools.blocks) * self.window_bytes
 
-    def limits(self, pools: Pools) -> WorkerLimits:
-        window = self.window if pools.window_blocks else 0
-        return WorkerLimits(num_blocks=pools.blocks, num_window_blocks=pools.window_blocks, window=window)
+
+class CachePlan(NamedTuple):
+    """The sizes that a device chose. With tensor parallelism, each rank has a cache of these sizes."""
+
+    demand: CacheDemand
+    pools: Pools
+    states: StateSizes
+    image_tokens: int
+
+    @property
+    def num_bytes(self) -> int:
+        return self.demand.bytes_of(self.pools)
+
+    def limits(self, spec: ModelSpec) -> WorkerLimits:
+        return WorkerLimits(
+            num_blocks=self.pools.blocks,
+            num_window_blocks=self.pools.window_blocks,
+            window=self.demand.window if self.pools.window_blocks else 0,
+            max_num_seqs=self.states.num_live,
+            is_recurrent=bool(spec.recurrents),
+            num_snapshots=self.states.num_snapshots,
+            image_cache_tokens=self.image_tokens,
+        )
 
 
 TooLarge = Callable[[str, int], StartupError]
@@ -181,11 +201,6 @@ def choose_state_sizes(settings: WorkerSettings, spec: ModelSpec, demand: CacheD
     if settings.num_snapshots is None and num_snapshots < SNAPSHOTS_PER_CONVERSATION:
         log.warning("prefix_cache_limited_by_memory", snapshots=num_snapshots, wanted=SNAPSHOTS_PER_CONVERSATION)
     return sizes
-
-
-def state_limits(spec: ModelSpec, sizes: StateSizes) -> WorkerLimits:
-    is_recurrent = bool(spec.recurrents)
-    return WorkerLimits(max_num_seqs=sizes.num_live, is_recurrent=is_recurrent, num_snapshots=sizes.num_snapshots)
 
 
 def host_room(settings: WorkerSettings, free_bytes: int) -> Room:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from steeple.common.blocks import BLOCK_SIZE, blocks_for
 from worker_svc.adapters.lora import AnyFloats, LoraWeights
+from worker_svc.devices.group import ALONE, Group
 from worker_svc.devices.torch_recurrence import recur
 from worker_svc.models.decoder.ops import AttentionWeights, ExpertWeights, Pair, RecurrentWeights, Site
 from worker_svc.models.kv_cache import SCALE_BYTES, StateCache, head_bytes
@@ -96,8 +97,10 @@ class TorchOps:
     The decoder's layout is the batch itself.
     """
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, group: Group = ALONE) -> None:
+        self._spec = spec
         self._eps = spec.norm_eps
+        self._group = group
 
     def matrix(self, weights: Iterable[Weight], bias: Tensor | None) -> Matrix:
         parts: list[Weight] = []
@@ -118,14 +121,17 @@ class TorchOps:
 
     def embed(self, table: Matrix, layout: Batch) -> Tensor:
         ids = torch.from_numpy(layout.token_ids)
-        first = 0
-        result = torch.empty(len(ids), table.parts[0].shape[1])
+        first = self._spec.own_vocabulary.start
+        result = torch.zeros(len(ids), table.parts[0].shape[1])
         for part in table.parts:
             inside = (ids >= first) & (ids < first + part.shape[0])
             if inside.any():
                 result[inside] = as_floats(take_rows(part, ids[inside] - first)).float()
             first += part.shape[0]
         return result
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return self._group.all_reduce(x)
 
     def add_images(self, x: Tensor, depth: int, layout: Batch) -> None:
         if layout.images and depth < layout.images.features.shape[1]:
@@ -167,6 +173,9 @@ class TorchOps:
     def norm(self, x: Tensor, weight: Tensor, first: int = 0, count: int = 1) -> None:
         runs = x[:, first : first + count * len(weight)].unflatten(1, (count, -1))
         runs.copy_(self._norm(runs, weight))
+
+    def norm_across_ranks(self, x: Tensor, weight: Tensor, first: int, num_ranks: int) -> None:
+        self._group.rms_norm(x[:, first : first + len(weight)], weight, self._eps, num_ranks)
 
     def attention(
         self, qkv: Tensor, spec: Attention, weights: AttentionWeights[Tensor], cache: Pair[Tensor], layout: Batch
@@ -220,7 +229,7 @@ class TorchOps:
         return x[torch.from_numpy(layout.wants_logits)]
 
     def logits(self, x: Tensor, head: Matrix) -> Tensor:
-        return self.linear(x, head)
+        return self._group.join_columns(self.linear(x, head))[:, : self._spec.vocab_size].contiguous()
 
     def divide(self, x: Tensor, divisor: float) -> Tensor:
         return x.div_(divisor)

@@ -26,7 +26,7 @@ def open_model(settings: WorkerSettings) -> AnyCheckpoint:
     return open_checkpoint(settings)
 
 
-def warm_up(device: Device, checkpoint: AnyCheckpoint) -> list[TimedStep]:
+def warm_up(device: Device, checkpoint: AnyCheckpoint, num_ranks: int = 1) -> list[TimedStep]:
     if not isinstance(checkpoint, CachedCheckpoint):
         return device.warm_up()
     (decode,) = time_steps(device, [1])
@@ -34,7 +34,7 @@ def warm_up(device: Device, checkpoint: AnyCheckpoint) -> list[TimedStep]:
     def holds(steps: list[TimedStep]) -> bool:
         return steps[0].seconds < MAX_SLOWDOWN * decode.seconds
 
-    inputs = torch.get_num_threads(), device.precision, device.max_microbatch_tokens
+    inputs = num_ranks, torch.get_num_threads(), device.precision, device.max_microbatch_tokens
     return checkpoint.recall("step-costs", inputs, device.warm_up, holds)
 
 

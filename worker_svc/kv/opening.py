@@ -1,7 +1,7 @@
 """Checks a worker's flags for the KV store, and connects the store to its device."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ from worker_svc.settings import WorkerSettings
 if TYPE_CHECKING:
     from worker_svc.devices import Device
     from worker_svc.kv.connector import Connector
+    from worker_svc.kv.memory import Memory
 
 
 def store_for(settings: WorkerSettings) -> Store | None:
@@ -29,15 +30,17 @@ def store_for(settings: WorkerSettings) -> Store | None:
     return open_store(settings.kv_store, settings.kv_store_size, settings.kv_store_password)
 
 
-def connect(store: Store, settings: WorkerSettings, devices: Mapping[str, "Device"]) -> "Connector":
+def connect(
+    store: Store, settings: WorkerSettings, devices: Mapping[str, "Device"], other_ranks: Sequence["Memory"] = ()
+) -> "Connector":
     """`devices` are the model's and any draft model's, by fingerprint. The first one's limits then name the store."""
     from worker_svc.devices import ReadableDevice
     from worker_svc.kv.connector import Connector
-    from worker_svc.kv.memory import BlockMemory, GpuBlockMemory
+    from worker_svc.kv.memory import BlockMemory
 
     limits = next(iter(devices.values())).limits
     views = [device.view_cache() for device in devices.values() if isinstance(device, ReadableDevice)]
-    memory = (GpuBlockMemory if views[0].copying else BlockMemory)(views, snapshot_offset=limits.max_num_seqs)
+    memory = BlockMemory(views, limits.max_num_seqs, other_ranks)
     # Any change to the code may change the order of a sum, so no version reads another's entries.
     code = code_version(), version("pillow")  # Pillow decides an image's pixels.
     identity = list(devices), memory.description, settings.tensor_parallel_size, code

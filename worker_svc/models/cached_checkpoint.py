@@ -16,7 +16,7 @@ from worker_svc.host.code_version import code_version
 from worker_svc.host.start_cache import StartCache
 from worker_svc.models.checkpoint import Checkpoint, choose_dtype
 from worker_svc.models.checkpoint.opening import open_checkpoint
-from worker_svc.models.spec import ModelSpec
+from worker_svc.models.spec import WHOLE, ModelSpec, Shard
 from worker_svc.models.transformers_config import small_files
 from worker_svc.settings import WorkerSettings
 from worker_svc.weights.file_hashes import WeightFile, with_digests
@@ -46,9 +46,10 @@ class CachedCheckpoint:
 
     dummy = False
 
-    def __init__(self, settings: WorkerSettings, files: list[WeightFile], processor: str) -> None:
+    def __init__(self, settings: WorkerSettings, files: list[WeightFile], processor: str, shard: Shard = WHOLE) -> None:
         self._settings = settings
-        self._files = files
+        self.weight_files = files
+        self._shard = shard
         self._processor = processor
         self._cache = StartCache(start_cache_folder(), settings.start_cache_size)
         outline = self.derive("outline", (), _Outline.of)
@@ -65,11 +66,14 @@ class CachedCheckpoint:
         return self.spec.max_model_len(asked)
 
     def check_unchanged(self) -> None:
-        for file in self._files:
+        for file in self.weight_files:
             file.check_same_content()
 
     def rounded(self, rounding: str) -> "CachedCheckpoint":
-        return CachedCheckpoint(replace(self._settings, quantization=rounding), self._files, self._processor)
+        return CachedCheckpoint(replace(self._settings, quantization=rounding), self.weight_files, self._processor)
+
+    def sharded(self, shard: Shard) -> "CachedCheckpoint":
+        return CachedCheckpoint(self._settings, self.weight_files, self._processor, shard)
 
     def derive(self, kind: str, inputs: tuple[object, ...], make: Callable[[Checkpoint], T]) -> T:
         """What `make` gives, now or at an earlier start. The repr of `inputs` must say all else that it depends on."""
@@ -88,8 +92,9 @@ class CachedCheckpoint:
     def _entry_name(self, kind: str, inputs: tuple[object, ...]) -> str:
         settings = self._settings
         # With the times, since the hub's hash is taken on trust: a damaged download must not outlive its repair.
-        files = [(file.path.name, file.digest, file.status.st_size, file.status.st_mtime_ns) for file in self._files]
-        key = repr([code_version(), self._processor, files, settings.quantization, settings.max_model_len, inputs])
+        files = [(file.path.name, file.digest, file.version) for file in self.weight_files]
+        options = settings.quantization, settings.max_model_len, self._shard
+        key = repr([code_version(), self._processor, files, options, inputs])
         # The folder's name is only for `steeple cache list` to show.
         model = re.sub(r"[^\w.:+-]", "_", os.path.basename(os.path.abspath(settings.model)), flags=re.ASCII)
         return f"{model[-100:] or '_'}/{kind}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
@@ -97,10 +102,11 @@ class CachedCheckpoint:
     @cached_property
     def _opened(self) -> Checkpoint:
         checkpoint = open_checkpoint(self._settings)
-        known = {file.path: file for file in self._files}
+        known = {file.path: file for file in self.weight_files}
         if any(file.path not in known for file in checkpoint.weight_files):  # A branch on the hub has moved on.
             raise StartupError(f"{self._settings.model} changed while it was being loaded; start again")
-        return replace(checkpoint, weight_files=tuple(known[file.path] for file in checkpoint.weight_files))
+        weight_files = tuple(known[file.path] for file in checkpoint.weight_files)
+        return replace(checkpoint, weight_files=weight_files, shard=self._shard)
 
 
 AnyCheckpoint = Checkpoint | CachedCheckpoint

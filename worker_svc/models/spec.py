@@ -11,6 +11,26 @@ from worker_svc.models.rope import Rope
 UNIT_EPS = 1e-6
 
 
+class Shard(NamedTuple):
+    """With tensor parallelism, the part of a model that one of `size` ranks holds."""
+
+    rank: int = 0
+    size: int = 1
+
+    def vocabulary(self, vocab_size: int) -> range:
+        """Its rows of the embedding and the head. All ranks have as many, so the last may run past the end."""
+        width = -(-vocab_size // self.size)
+        return range(self.rank * width, (self.rank + 1) * width)
+
+    def neighbours(self, count: int) -> slice:
+        """The ranks of its own run, if they are taken `count` at a time."""
+        first = self.rank - self.rank % count
+        return slice(first, first + count)
+
+
+WHOLE = Shard()
+
+
 class Geometry(NamedTuple):
     """Layers that agree in these can share one plan of a batch's attention."""
 
@@ -67,6 +87,7 @@ class Recurrent:
     conv_width: int
     conv_bias: bool = False
     bias: bool = False
+    ranks_per_key_head: int = 1  # In a shard: how many ranks divide the heads of one group.
 
     @property
     def is_delta(self) -> bool:
@@ -165,6 +186,12 @@ class ModelSpec:
     per_layer_mlp: Mlp | None = None
     # A sliding_window in the config of a family that has none. Within it, no reading of that key changes a result.
     stray_window: int | None = None
+    # In a shard, the layers have only its own heads and MLP widths. The vocabulary's size stays the model's.
+    shard: Shard = WHOLE
+
+    @property
+    def own_vocabulary(self) -> range:
+        return self.shard.vocabulary(self.vocab_size)
 
     @property
     def attention(self) -> Attention:

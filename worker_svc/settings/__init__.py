@@ -12,6 +12,7 @@ GPU_MEMORY_UTILIZATION = 0.9
 DEFAULT_IMAGE_LIMIT = 100
 KV_STORE_SIZE = ByteSize(20 << 30)
 MAX_LORA_RANK = 512
+MAX_TENSOR_PARALLEL_SIZE = 64
 # What a GPU sets memory aside for, unless the flags or --lora-modules say otherwise.
 CUDA_MAX_LORAS = 4
 CUDA_LORA_RANK = 64
@@ -40,7 +41,10 @@ class WorkerSettings(SchedulerClientSettings):
     )
     load_format: str = flag("auto", "dummy makes seeded random weights from config.json.", choices=("auto", "dummy"))
     threads: int | None = flag(
-        None, "Compute threads. [default: physical cores within affinity and quota]", minimum=1, maximum=1024
+        None,
+        "Each rank's threads. [default: physical cores within affinity and quota]",
+        minimum=1,
+        maximum=1024,
     )
     host_share: float = flag(1.0, "Share of the host's cores and memory to use.", minimum=0.001, maximum=1)
     turn_file: Path | None = flag(None, "Lock file for CPU workers whose cores overlap.")
@@ -84,7 +88,9 @@ class WorkerSettings(SchedulerClientSettings):
         minimum=1,
         aliases=("VLLM_DT_MAX_BATCH_TKV_LIMIT",),
     )
-    tensor_parallel_size: int = flag(1, "Spyre cards for each worker.", minimum=1, maximum=64)
+    tensor_parallel_size: int = flag(
+        1, "GPUs, Spyre cards or CPU sockets that share one model.", minimum=1, maximum=MAX_TENSOR_PARALLEL_SIZE
+    )
     quantization: str | None = flag(None, "Round a float checkpoint while loading.", choices=("int8", "int4"))
     kv_cache_dtype: str = flag(
         "auto",

@@ -42,11 +42,14 @@ class WeightFile:
         except OSError as error:
             raise StartupError(f"cannot read {path}: {error.strerror}") from None
 
+    @property
+    def version(self) -> tuple[int, int]:
+        """Without the ctime, which a harmless chmod or chown changes too."""
+        return self.status.st_size, self.status.st_mtime_ns
+
     def check_unchanged(self) -> None:
         """Otherwise the hash would name other weights than those that were loaded."""
-        now = WeightFile.at(self.path).status
-        # Not the ctime, which a harmless chmod or chown changes too.
-        if (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns):
+        if WeightFile.at(self.path).version != self.version:
             raise self._changed()
 
     def check_same_content(self) -> None:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from steeple.common.settings import StartupError
-from worker_svc.weights.matrix import Weight, as_floats, take_rows
-from worker_svc.weights.stored import ALL, Stored, take_range
+from worker_svc.weights.matrix import Weight, as_floats
+from worker_svc.weights.stored import ALL, Stored, select_rows, take_range
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -55,7 +55,7 @@ def _parts(
     if fused.by_head:
         rows_by_head = torch.arange(height).view(num_heads, -1)
         rows_by_part = rows_by_head.tensor_split([start // num_heads for start in starts[1:-1]], dim=1)
-        whole = _reordered(whole, torch.cat([rows.flatten() for rows in rows_by_part]))
+        whole = select_rows(whole, torch.cat([rows.flatten() for rows in rows_by_part]))
 
     found = {}
     for expert in range(prod(experts)):
@@ -68,15 +68,6 @@ def _parts(
 
 def _flattened(biases: Stored) -> Stored:
     return replace(biases, read=lambda rows: as_floats(biases.read(ALL)).flatten()[rows])
-
-
-def _reordered(whole: Stored, order: Tensor) -> Stored:
-    def read(rows: slice) -> Weight:
-        own = order[rows]
-        first = int(own.min())
-        return take_rows(whole.read(slice(first, int(own.max()) + 1)), own - first)
-
-    return replace(whole, read=read)
 
 
 def _transposed(stack: Stored) -> Stored:

@@ -1,10 +1,13 @@
 """What a matrix of weights is, whatever file it came from."""
 
 from dataclasses import dataclass, replace
+from math import gcd
 
 import torch
 from torch import Tensor
 
+# A quantized matrix's inputs are a multiple of this.
+INPUT_MULTIPLE = 32
 # The inputs that share the factors of their scales.
 SUPERBLOCK = 256
 # MXFP4's values are floats of 4 bits. Doubled they are whole numbers, and these are MXFP4_ZERO more than that.
@@ -32,7 +35,7 @@ class ScaleCodes:
 class Quantized:
     """weight = (values - zero) * scales + offsets. Each group of consecutive inputs has a scale and an offset."""
 
-    values: Tensor  # uint8 [outputs, inputs], each below 2 ** bits. The inputs are a multiple of 32.
+    values: Tensor  # uint8 [outputs, inputs], each below 2 ** bits.
     bits: int
     zero: int
     scales: Tensor  # float32 [outputs, groups]. A group has 16 inputs, or a multiple of 32.
@@ -81,3 +84,32 @@ def take_rows(weight: Weight, rows: slice | Tensor) -> Weight:
     if coded := weight.scale_codes:
         coded = replace(coded, codes=take(coded.codes), factors=take(coded.factors))
     return replace(weight, values=take(weight.values), scales=take(weight.scales), offsets=offsets, scale_codes=coded)
+
+
+def take_columns(weight: Weight, columns: Tensor) -> Weight:
+    """A quantized weight must have no `order`. Where the columns cut its groups, it gets smaller ones."""
+    if isinstance(weight, Tensor):
+        return weight.index_select(1, columns)
+    groups = columns // weight.group_size
+    boundaries = groups.diff().nonzero().flatten() + 1
+    kept = groups[:: gcd(len(columns), *boundaries.tolist())]
+    return replace(
+        weight,
+        values=weight.values.index_select(1, columns),
+        scales=weight.scales.index_select(1, kept),
+        offsets=None if weight.offsets is None else weight.offsets.index_select(1, kept),
+        scale_codes=weight.scale_codes and _take_superblocks(weight.scale_codes, columns),
+    )
+
+
+def is_whole_runs(columns: Tensor, length: int) -> bool:
+    """Whether they are whole runs, of those that a row falls into at every `length` columns."""
+    starts = columns[::length] // length * length
+    return torch.equal(columns, (starts[:, None] + torch.arange(length)).flatten())
+
+
+def _take_superblocks(coded: ScaleCodes, columns: Tensor) -> ScaleCodes | None:
+    if not is_whole_runs(columns, SUPERBLOCK):
+        return None
+    kept = columns[::SUPERBLOCK] // SUPERBLOCK
+    return replace(coded, codes=coded.codes.index_select(1, kept), factors=coded.factors.index_select(1, kept))

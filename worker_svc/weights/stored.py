@@ -5,7 +5,18 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
-from worker_svc.weights.matrix import Weight, as_floats
+from torch import Tensor
+
+from steeple.common.settings import StartupError
+from worker_svc.weights.matrix import (
+    INPUT_MULTIPLE,
+    Quantized,
+    Weight,
+    as_floats,
+    is_whole_runs,
+    take_columns,
+    take_rows,
+)
 
 ALL = slice(None)
 
@@ -25,6 +36,28 @@ def take_range(whole: Stored, rows: range, row_shape: tuple[int, ...]) -> Stored
         return whole.read(slice(own.start, own.stop, own.step))
 
     return replace(whole, shape=(len(rows), *row_shape), read=read)
+
+
+def select_rows(whole: Stored, rows: Tensor) -> Stored:
+    def read(wanted: slice) -> Weight:
+        own = rows[wanted]
+        first = int(own.min())
+        return take_rows(whole.read(slice(first, int(own.max()) + 1)), own - first)
+
+    return replace(whole, shape=(len(rows), *whole.shape[1:]), read=read)
+
+
+def select_columns(whole: Stored, columns: Tensor, name: str) -> Stored:
+    cuts_a_group = not is_whole_runs(columns, INPUT_MULTIPLE)
+
+    def read(wanted: slice) -> Weight:
+        weight = whole.read(wanted)
+        if isinstance(weight, Quantized) and (cuts_a_group or weight.order is not None):
+            cause = "a quantization group would be cut" if cuts_a_group else "it has act-order (desc_act)"
+            raise StartupError(f"--tensor-parallel-size cannot split {name}, since {cause}")
+        return take_columns(weight, columns)
+
+    return replace(whole, shape=(whole.shape[0], len(columns)), read=read)
 
 
 def reshaped(small: Stored, shape: tuple[int, ...]) -> Stored:

@@ -15,13 +15,14 @@ from steeple.common.settings import StartupError
 from steeple.v1.scheduler_pb2 import TimedStep, WorkerLimits
 from worker_svc.adapters.lora import LoraWeights
 from worker_svc.devices import CacheView
+from worker_svc.devices.group import Group
 from worker_svc.devices.pool import (
     CacheDemand,
+    CachePlan,
     ImageDemand,
     choose_state_sizes,
     host_pool_sizes,
     host_room,
-    state_limits,
 )
 from worker_svc.devices.precision import Precision
 from worker_svc.devices.timing import time_steps
@@ -46,55 +47,52 @@ MAX_MICROBATCH_TOKENS = 256
 
 class CpuDevice:
     def __init__(
-        self, settings: WorkerSettings, checkpoint: AnyCheckpoint, draft: AnyCheckpoint | None, images: ImageDemand
+        self,
+        settings: WorkerSettings,
+        checkpoint: AnyCheckpoint,
+        draft: AnyCheckpoint | None,
+        images: ImageDemand,
+        group: Group,
     ) -> None:
         max_len = checkpoint.max_model_len(settings.max_model_len)
+        self.max_microbatch_tokens = settings.max_microbatch_tokens or MAX_MICROBATCH_TOKENS
         self.precision = _precision(settings, checkpoint)
-        cache_dtype = self.precision.cache_dtype
         tuned = use_tuned_kernels(settings.cpu_kernels)
         spec = self._spec = checkpoint.spec
         # The tuned kernels give the same bits on every processor, and torch's do not.
         self._kernels = "tuned" if tuned else f"portable {torch.backends.cpu.get_cpu_capability()}"
-        make_ops: Callable[[], Ops[Any, Any, Any, Any]] = partial(TorchOps, spec)
+        make_ops: Callable[[], Ops[Any, Any, Any, Any]] = partial(TorchOps, spec, group)
         allocate: Callable[..., tuple[Any, Any]] = allocate_layer
         zeros: Callable[[tuple[int, ...]], Any] = torch.zeros
         self.pack_adapter: Callable[[LoraWeights], Adapter] = lambda weights: weights
         if tuned:
+            from worker_svc.devices.cpu.collectives import Collectives
             from worker_svc.devices.cpu.lora import pack_adapter
             from worker_svc.devices.cpu.memory import pages
             from worker_svc.devices.cpu.ops import Replay, TunedOps, allocate_pages
 
-            make_ops = partial(TunedOps, spec, images.depth, settings.serves_adapters)
+            collectives = Collectives(group, spec, self.max_microbatch_tokens) if spec.shard.size > 1 else None
+            make_ops = partial(TunedOps, spec, images.depth, settings.serves_adapters, collectives)
             self.pack_adapter = partial(pack_adapter, num_sites=count_sites(spec))
             allocate = allocate_pages
             zeros = partial(pages, dtype="float32")
         with loading_weights(self.precision.dtype, checkpoint.dummy):
             self.decoder = _load_decoder(checkpoint, make_ops, self.precision.dtype, max_len)
 
-        self.max_microbatch_tokens = settings.max_microbatch_tokens or MAX_MICROBATCH_TOKENS
         self.limits = WorkerLimits(
             device="cpu",
             max_model_len=max_len,
             max_num_seqs=settings.max_num_seqs or MAX_NUM_SEQS,
             max_num_batched_tokens=settings.max_num_batched_tokens or MAX_NUM_BATCHED_TOKENS,
         )
-        draft_bytes = block_bytes(draft.spec, _precision(settings, draft).cache_dtype) if draft else 0
-        demand = CacheDemand.of(self.limits, spec, cache_dtype, draft_bytes)
-        free_bytes = available_memory()
-        room = host_room(settings, free_bytes)
-        self.limits.image_cache_tokens = images.cache_tokens(room.most)
-        image_bytes = images.bytes_with(self.limits.image_cache_tokens)
-        states = choose_state_sizes(settings, spec, demand, room.after_taking(image_bytes))
-        demand = replace(demand, num_seqs=states.num_live)
-        pools = host_pool_sizes(settings, demand, free_bytes, image_bytes + state_bytes(spec, states))
-        self.limits.MergeFrom(state_limits(spec, states))
-        self.limits.MergeFrom(demand.limits(pools))
-        self.cache = allocate_cache(spec, partial(allocate, dtype=cache_dtype), *pools)
-        self.cache.states = allocate_states(spec, zeros, states)
+        plan = group.decide(partial(self._plan_cache, settings, draft, images))
+        self.limits.MergeFrom(plan.limits(spec))
+        self.cache = allocate_cache(spec, partial(allocate, dtype=self.precision.cache_dtype), *plan.pools)
+        self.cache.states = allocate_states(spec, zeros, plan.states)
         self.forward: Callable[[Batch], Tensor] = self._forward_eagerly
         if tuned:
             self.forward = Replay(self.decoder.forward, spec, self.cache)
-        log.info("kv_pool", **pools._asdict(), megabytes=demand.bytes_of(pools) >> 20, tuned_kernels=tuned)
+        log.info("kv_pool", **plan.pools._asdict(), megabytes=plan.num_bytes >> 20, tuned_kernels=tuned)
 
     def warm_up(self) -> list[TimedStep]:
         # A few tokens take hardly longer than 1, since they all wait for the weights. 6 fill one tile of the matmul.
@@ -102,6 +100,19 @@ class CpuDevice:
 
     def view_cache(self) -> CacheView:
         return CacheView(arrays_by_pool(self._spec, self.cache, bool(self.limits.num_window_blocks)), self._kernels)
+
+    def _plan_cache(self, settings: WorkerSettings, draft: AnyCheckpoint | None, images: ImageDemand) -> CachePlan:
+        spec = self._spec
+        draft_bytes = block_bytes(draft.spec, _precision(settings, draft).cache_dtype) if draft else 0
+        demand = CacheDemand.of(self.limits, spec, self.precision.cache_dtype, draft_bytes)
+        free_bytes = available_memory() // spec.shard.size
+        room = host_room(settings, free_bytes)
+        image_tokens = images.cache_tokens(room.most)
+        image_bytes = images.bytes_with(image_tokens)
+        states = choose_state_sizes(settings, spec, demand, room.after_taking(image_bytes))
+        demand = replace(demand, num_seqs=states.num_live)
+        pools = host_pool_sizes(settings, demand, free_bytes, image_bytes + state_bytes(spec, states))
+        return CachePlan(demand, pools, states, image_tokens)
 
     def _forward_eagerly(self, batch: Batch) -> Tensor:
         logits: Tensor = self.decoder.forward(batch, self.cache)

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from steeple.common.blocks import BLOCK_SIZE, round_up
 from worker_svc.devices.cpu import attention, kernels, lora, recurrence
+from worker_svc.devices.cpu.collectives import Collectives
 from worker_svc.devices.cpu.experts import Routing, Stack
 from worker_svc.devices.cpu.lora.kernel import EXPAND, SHRINK, lora_matmul
 from worker_svc.devices.cpu.matmul import PANEL, Floats
-from worker_svc.devices.cpu.matrices import STORAGE, Matrix
+from worker_svc.devices.cpu.matrices import STORAGE, FloatSegment, Matrix, PackedSegment
 from worker_svc.devices.cpu.memory import Arena, pages, return_free_memory
 from worker_svc.devices.cpu.program import Buffer, Program, Variable
 from worker_svc.devices.cpu.quantized.instructions import usable_instructions
@@ -57,6 +58,14 @@ _SHRUNK = Variable[Step](np.float32, 2, lambda step: np.empty(lora.shrunk_shape(
 
 def _count_steps(step: Step) -> int:
     return len(_TAPS.make(step))
+
+
+def _look_up(table: FloatSegment | PackedSegment, vocabulary: range, step: Step) -> Floats:
+    rows = step.batch.token_ids - vocabulary.start
+    is_own = (rows >= 0) & (rows < len(vocabulary))
+    found = table.rows(rows * is_own)
+    found[~is_own] = 0
+    return found
 
 
 def _image_features(depth: int, width: int, step: Step) -> Floats:
@@ -107,7 +116,15 @@ def allocate_pages(spec: Attention, num_blocks: int, dtype: torch.dtype) -> Pair
 class TunedOps:
     """The decoder's layout is the program that they record into."""
 
-    def __init__(self, spec: ModelSpec, image_depth: int = 0, serves_adapters: bool = False) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        image_depth: int = 0,
+        serves_adapters: bool = False,
+        collectives: Collectives | None = None,
+    ) -> None:
+        self._spec = spec
+        self._collectives = collectives
         self._serves_adapters = serves_adapters
         self._eps = float(spec.norm_eps)
         self._arena = Arena()
@@ -129,7 +146,10 @@ class TunedOps:
 
     def embed(self, table: Matrix, layout: Program[Step]) -> Activations:
         (segment,) = table.segments
-        return layout.input(_NUM_TOKENS, segment.inputs, lambda step: segment.rows(step.batch.token_ids))
+        return layout.input(_NUM_TOKENS, segment.inputs, partial(_look_up, segment, self._spec.own_vocabulary))
+
+    def all_reduce(self, x: Activations) -> Activations:
+        return self._collectives.all_reduce(x) if self._collectives else x
 
     def add_images(self, x: Activations, depth: int, layout: Program[Step]) -> None:
         if depth < self._image_depth:
@@ -155,6 +175,10 @@ class TunedOps:
 
     def norm(self, x: Activations, weight: Floats, first: int = 0, count: int = 1) -> None:
         x.program.add(kernels.norm_columns, x, first, count, weight, self._eps)
+
+    def norm_across_ranks(self, x: Activations, weight: Floats, first: int, num_ranks: int) -> None:
+        assert self._collectives
+        self._collectives.rms_norm(x, weight, first, self._eps, num_ranks)
 
     def attention(
         self,
@@ -220,7 +244,8 @@ class TunedOps:
         return wanted
 
     def logits(self, x: Activations, head: Matrix) -> Activations:
-        return head.multiply(x)
+        own = head.multiply(x)
+        return self._collectives.join_columns(own, self._spec.vocab_size) if self._collectives else own
 
     def divide(self, x: Activations, divisor: float) -> Activations:
         x.program.add(kernels.divide, x, float(divisor))

@@ -91,16 +91,32 @@ def _run_thread(steps: Ints, words: Ints, counters: Ints, thread: int) -> None:
             inside[FAILED] = 1
         _add(inside, LEFT - 1)
 
-        spins = 0
+        num_waits = 0
         # Every task is claimed by now, so the kernel has ended once no thread is inside it.
         while _read(inside) % LEFT:
-            if spins < SPINS:
-                _relax()
-                spins += 1
-            else:
-                _sleep(SLEEP_MICROSECONDS)
+            _wait(num_waits)
+            num_waits += 1
         if inside[FAILED]:
             return
+
+
+@lean_helper
+def barrier(counters: Ints, own: int) -> None:
+    """Counts one more in its own counter, and waits until all have counted as far."""
+    goal = _add(counters[own], 1) + 1
+    num_waits = 0
+    for other in range(len(counters)):
+        while _read(counters[other]) < goal:
+            _wait(num_waits)
+            num_waits += 1
+
+
+@lean_helper
+def _wait(num_waits: int) -> None:
+    if num_waits < SPINS:
+        _relax()
+    else:
+        _sleep(SLEEP_MICROSECONDS)
 
 
 @helper

@@ -20,15 +20,15 @@ from worker_svc.devices.cuda.attention import allocate_layer
 from worker_svc.devices.cuda.gpu import Gpu
 from worker_svc.devices.cuda.layout import Layout
 from worker_svc.devices.cuda.lora import LoraSlots, SlotShape
-from worker_svc.devices.cuda.memory import GRAPHS_BYTES, does_not_fit, gibibytes, pool_sizes, room, weight_bytes
+from worker_svc.devices.cuda.memory import GRAPHS_BYTES, Memory, does_not_fit, gibibytes, pool_sizes, room, weight_bytes
 from worker_svc.devices.cuda.ops import CudaOps
-from worker_svc.devices.pool import NO_IMAGES, CacheDemand, ImageDemand, Room, choose_state_sizes, state_limits
+from worker_svc.devices.group import ALONE, Group
+from worker_svc.devices.pool import NO_IMAGES, CacheDemand, CachePlan, ImageDemand, Room, choose_state_sizes
 from worker_svc.devices.precision import Precision, require_cache_dtype
 from worker_svc.devices.timing import time_steps
 from worker_svc.models.checkpoint import Checkpoint
 from worker_svc.models.decoder import Decoder
 from worker_svc.models.kv_cache import allocate_cache, allocate_states, arrays_by_pool, block_bytes, state_bytes
-from worker_svc.models.spec import ModelSpec
 from worker_svc.sampling.fused import fused_sample
 from worker_svc.sampling.sampler import logprobs
 from worker_svc.settings import CUDA_LORA_RANK, CUDA_MAX_LORAS, WorkerSettings
@@ -55,6 +55,7 @@ class CudaDevice:
         gpu: Gpu,
         draft: Checkpoint | None = None,
         images: ImageDemand = NO_IMAGES,
+        group: Group = ALONE,
     ) -> None:
         self._settings = settings
         self._gpu = gpu
@@ -86,10 +87,11 @@ class CudaDevice:
                 max_drafts,
                 images.depth,
                 self._loras,
+                group,
             )
             with loading_weights(dtype, checkpoint.dummy):
                 self._decoder = Decoder(checkpoint, self.ops, dtype, self.limits.max_model_len)
-            self._allocate_pool(checkpoint.spec, draft, images)
+            self._allocate_pool(draft, images, group)
             self._passes = self._prepare(self.ops.inputs.layouts)
         except torch.OutOfMemoryError:
             step = f"a step of {self.max_microbatch_tokens} tokens (--max-microbatch-tokens)"
@@ -139,9 +141,10 @@ class CudaDevice:
         log.info("lora_slots", max_loras=count, max_lora_rank=rank, megabytes=size >> 20)
         return LoraSlots(shape, count, dtype, self._gpu)
 
-    def _allocate_pool(self, spec: ModelSpec, draft: Checkpoint | None, images: ImageDemand) -> None:
+    def _allocate_pool(self, draft: Checkpoint | None, images: ImageDemand, group: Group) -> None:
         """Sizes the pool from what is free after a trial of the widest pass and the costliest sampling."""
         gpu = self._gpu
+        spec = self._spec
         limits = self.limits
         dtype = self.precision.cache_dtype
         allocate = partial(allocate_layer, dtype=dtype, device=gpu.device)
@@ -155,23 +158,28 @@ class CudaDevice:
         slots = [Slot.admit(penalized) for _ in logits]
         fused_sample(logits, slots)
         logprobs(logits.clone(), [0] * len(logits), [1] * len(logits))
-        memory = gpu.memory()
+        memory = min(group.gather_objects(gpu.memory()), key=partial(room, self._settings))
         del trial, logits, slots  # The trial's graph holds the address of the one-block cache, so it cannot be kept.
         gpu.release_unused()
+        plan = group.decide(partial(self._plan_cache, memory, draft, images))
+        limits.MergeFrom(plan.limits(spec))
+        self.cache = allocate_cache(spec, allocate, *plan.pools)
+        self.cache.states = allocate_states(spec, zeros, plan.states)
+        log.info("kv_pool", gpu=gpu.name, **plan.pools._asdict(), megabytes=plan.num_bytes >> 20)
+
+    def _plan_cache(self, memory: Memory, draft: Checkpoint | None, images: ImageDemand) -> CachePlan:
+        spec = self._spec
+        dtype = self.precision.cache_dtype
         if draft:  # Its buffers and graphs get an allowance too.
             memory = memory.after_taking(weight_bytes(draft, dtype) + 3 * GRAPHS_BYTES)
-        limits.image_cache_tokens = images.cache_tokens(room(self._settings, memory))
-        memory = memory.after_taking(images.bytes_with(limits.image_cache_tokens))
-        demand = CacheDemand.of(limits, spec, dtype, block_bytes(draft.spec, dtype) if draft else 0)
+        image_tokens = images.cache_tokens(room(self._settings, memory))
+        memory = memory.after_taking(images.bytes_with(image_tokens))
+        demand = CacheDemand.of(self.limits, spec, dtype, block_bytes(draft.spec, dtype) if draft else 0)
         most = room(self._settings, memory)
         sizes = choose_state_sizes(self._settings, spec, demand, Room(most, most, most))
         demand = replace(demand, num_seqs=sizes.num_live)
         pools = pool_sizes(self._settings, demand, memory.after_taking(state_bytes(spec, sizes)))
-        limits.MergeFrom(state_limits(spec, sizes))
-        limits.MergeFrom(demand.limits(pools))
-        self.cache = allocate_cache(spec, allocate, *pools)
-        self.cache.states = allocate_states(spec, zeros, sizes)
-        log.info("kv_pool", gpu=gpu.name, **pools._asdict(), megabytes=demand.bytes_of(pools) >> 20)
+        return CachePlan(demand, pools, sizes, image_tokens)
 
     def _prepare(self, layouts: list[Layout[Tensor]]) -> dict[Layout[Tensor], Callable[[], object]]:
         """Warms up and captures. It must come before any batch, while the inputs are all padding."""

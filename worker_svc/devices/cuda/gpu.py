@@ -47,6 +47,17 @@ def require_gpu() -> None:
         raise StartupError(f"--device cuda cannot be used: {why_no_gpu()}")
 
 
+def share_gpus(num_ranks: int) -> list[dict[str, str]]:
+    """Each rank's environment, which makes its own GPU the first. It sees the others too, as NCCL needs."""
+    require_gpu()
+    count = torch.cuda.device_count()
+    if count < num_ranks:
+        raise StartupError(f"--tensor-parallel-size {num_ranks} needs as many GPUs, and only {count} can be seen")
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = listed.split(",")[:count] if listed else list(map(str, range(count)))
+    return [{"CUDA_VISIBLE_DEVICES": ",".join(names[rank:] + names[:rank])} for rank in range(num_ranks)]
+
+
 class Readback:
     """Copies tensors to the host, behind the work that is queued."""
 
@@ -126,7 +137,8 @@ class Gpu:
             with torch.cuda.stream(stream):
                 run()
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool, stream):
+            # NCCL has threads of its own, whose calls would otherwise spoil the capture.
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 run()
             replays.append(graph.replay)
         torch.cuda.synchronize()

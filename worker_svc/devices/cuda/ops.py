@@ -17,10 +17,11 @@ from worker_svc.devices.cuda.layout import ImageShape, Inputs, Layout, ScanShape
 from worker_svc.devices.cuda.lora import LoraSlots
 from worker_svc.devices.cuda.matrices import FloatMatrix, PackedMatrix
 from worker_svc.devices.cuda.recurrence import recur
+from worker_svc.devices.group import ALONE, Group
 from worker_svc.devices.segments import Format, segments
 from worker_svc.models.decoder.ops import AttentionWeights, ExpertWeights, Pair, RecurrentWeights, Site
 from worker_svc.models.kv_cache import StateCache
-from worker_svc.models.spec import Activation, Attention, Experts, ModelSpec, Recurrent
+from worker_svc.models.spec import WHOLE, Activation, Attention, Experts, ModelSpec, Recurrent
 from worker_svc.step.batch import Batch
 from worker_svc.weights.matrix import Weight
 
@@ -46,7 +47,10 @@ class CudaOps:
         max_drafts: int = 0,
         image_depth: int = 0,
         loras: LoraSlots | None = None,
+        group: Group = ALONE,
     ) -> None:
+        self._spec = spec
+        self._group = group
         self._loras = loras
         self._eps = spec.norm_eps
         self._dtype = dtype
@@ -91,8 +95,17 @@ class CudaOps:
     def embed(self, table: Matrix, layout: Layout[Tensor]) -> Tensor:
         ids = layout.token_ids
         fed = self.fed_tokens.index_select(0, (~ids).clamp_(min=0))
+        ids = torch.where(ids < 0, fed, ids)
         (segment,) = table.segments
-        return segment.rows(torch.where(ids < 0, fed, ids), self._dtype)
+        if self._spec.shard == WHOLE:
+            return segment.rows(ids, self._dtype)
+        vocabulary = self._spec.own_vocabulary
+        rows = self._group.all_gather(ids)[0] - vocabulary.start  # Only rank 0 samples, and so only it is fed.
+        is_own = (rows >= 0) & (rows < len(vocabulary))
+        return segment.rows(rows * is_own, self._dtype) * is_own[:, None]
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return self._group.all_reduce(x)
 
     def add_images(self, x: Tensor, depth: int, layout: Layout[Tensor]) -> None:
         if len(layout.image_rows) and depth < self._image_features.shape[1]:
@@ -126,6 +139,9 @@ class CudaOps:
     def norm(self, x: Tensor, weight: Tensor, first: int = 0, count: int = 1) -> None:
         columns = x[:, first : first + count * len(weight)]
         self._add_norm(columns, None, weight, None, columns, 1.0, count)
+
+    def norm_across_ranks(self, x: Tensor, weight: Tensor, first: int, num_ranks: int) -> None:
+        self._group.rms_norm(x[:, first : first + len(weight)], weight, self._eps, num_ranks)
 
     def attention(
         self,
@@ -171,7 +187,8 @@ class CudaOps:
         return x.index_select(0, layout.wanted)
 
     def logits(self, x: Tensor, head: Matrix) -> Tensor:
-        return self.logits_buffer[: len(x)].copy_(self.linear(x, head))
+        joined = self._group.join_columns(self.linear(x, head))
+        return self.logits_buffer[: len(x)].copy_(joined[:, : self._spec.vocab_size])
 
     def divide(self, x: Tensor, divisor: float) -> Tensor:
         return x.div_(divisor)

@@ -2,21 +2,25 @@
 
 import sys
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import structlog
+import torch
 from torch import Tensor
 
 from steeple.common.settings import StartupError
 from steeple.v1.scheduler_pb2 import TimedStep, WorkerLimits
+from worker_svc.devices.group import Group
 from worker_svc.devices.pool import CacheDemand, ImageDemand, host_pool_sizes, host_room
 from worker_svc.devices.precision import Precision, require_cache_dtype
 from worker_svc.devices.spyre import fp8
 from worker_svc.devices.spyre.fms_model import check_family
-from worker_svc.devices.spyre.followers import Followers
-from worker_svc.devices.spyre.limits import choose_shapes, doubts, holds_fp8
-from worker_svc.devices.spyre.rank import SpyreRank, weight_dtype
+from worker_svc.devices.spyre.limits import CompiledSizes, choose_shapes, doubts, holds_fp8
+from worker_svc.devices.spyre.rank import SpyreRank, open_follower, weight_dtype
+from worker_svc.host.followers import Followers
 from worker_svc.host.resources import available_memory
+from worker_svc.host.spyre import may_relay
 from worker_svc.models.checkpoint import Checkpoint
 from worker_svc.settings import WorkerSettings
 from worker_svc.step.batch import Batch
@@ -28,7 +32,10 @@ class SpyreDevice:
     # A step is never cut. One that is too wide is refused.
     max_microbatch_tokens = sys.maxsize
 
-    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint, draft: None, images: ImageDemand) -> None:
+    def __init__(
+        self, settings: WorkerSettings, checkpoint: Checkpoint, draft: None, images: ImageDemand, group: Group
+    ) -> None:
+        """It is given the whole model and no group, since fms shards the model itself."""
         check_family(checkpoint)
         self.precision = _precision(settings, checkpoint)
         shapes = choose_shapes(settings, checkpoint)
@@ -37,8 +44,9 @@ class SpyreDevice:
             for doubt in doubts(shapes, checkpoint):
                 log.warning("spyre_shape_doubtful", reason=doubt)
         self._dtype = weight_dtype(settings)
-        self._followers = Followers(settings, checkpoint, shapes)
-        self.rank = SpyreRank(settings, checkpoint, shapes)
+        self._followers = _start_followers(settings, checkpoint, shapes) if shapes.ranks > 1 else None
+        rendezvous = self._followers.rendezvous if self._followers else None
+        self.rank = SpyreRank(settings, checkpoint, shapes, 0, rendezvous)
         demand = CacheDemand(shapes.max_model_len, shapes.max_num_seqs, self.rank.block_bytes * shapes.ranks)
         num_blocks = shapes.num_blocks or host_pool_sizes(settings, demand, available_memory()).blocks
         self._on_every_rank("allocate_cache", num_blocks)
@@ -64,11 +72,19 @@ class SpyreDevice:
         return logits
 
     def _on_every_rank(self, method: str, *arguments: Any) -> Any:
-        self._followers.send(method, *arguments)
+        if self._followers:
+            self._followers.send(method, *arguments)
         return getattr(self.rank, method)(*arguments)
 
 
 open_device = SpyreDevice
+
+
+def _start_followers(settings: WorkerSettings, checkpoint: Checkpoint, shapes: CompiledSizes) -> Followers:
+    # The very files that rank 0 found, whatever the hub has by now.
+    pinned = replace(settings, model=str(checkpoint.folder), revision=None)
+    open_rank = partial(open_follower, pinned, shapes, torch.get_num_threads())
+    return Followers(open_rank, [{}] * (shapes.ranks - 1), settings.log_level, may_relay(settings))
 
 
 def _precision(settings: WorkerSettings, checkpoint: Checkpoint) -> Precision:

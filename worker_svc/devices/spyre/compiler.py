@@ -11,10 +11,10 @@ import structlog
 import torch
 
 from steeple.common.settings import StartupError
-from worker_svc.devices.spyre.group import staggered
 from worker_svc.devices.spyre.inputs import PaddedBatch
 from worker_svc.devices.spyre.limits import CompiledSizes
 from worker_svc.devices.spyre.program_cache import GRAPH_INPUT, POOL_SIZE, find_program_cache
+from worker_svc.devices.spyre.staggering import staggered
 from worker_svc.settings import WorkerSettings
 
 log = structlog.get_logger()

@@ -15,14 +15,19 @@ from steeple.common.blocks import BLOCK_SIZE
 from steeple.common.settings import StartupError
 from steeple.v1.scheduler_pb2 import TimedStep
 from worker_svc.devices.cpu import use_tuned_kernels
+from worker_svc.devices.group import join_group
 from worker_svc.devices.spyre import fast_attention, fp8, image_models
 from worker_svc.devices.spyre.compiler import DecoderCompiler, mark
 from worker_svc.devices.spyre.fms_model import load_model
-from worker_svc.devices.spyre.group import join_group, staggered
 from worker_svc.devices.spyre.inputs import embed, pad
 from worker_svc.devices.spyre.limits import CompiledSizes, block_shape
+from worker_svc.devices.spyre.staggering import staggered
 from worker_svc.devices.timing import lone_row
+from worker_svc.host.followers import Rendezvous
+from worker_svc.host.spyre import log_stdout
 from worker_svc.models.checkpoint import Checkpoint
+from worker_svc.models.checkpoint.opening import open_checkpoint
+from worker_svc.models.spec import Shard
 from worker_svc.settings import WorkerSettings
 from worker_svc.step.batch import Batch
 
@@ -50,13 +55,20 @@ def weight_dtype(settings: WorkerSettings) -> torch.dtype:
 
 
 class SpyreRank:
-    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint, shapes: CompiledSizes, rank: int = 0) -> None:
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        checkpoint: Checkpoint,
+        shapes: CompiledSizes,
+        rank: int = 0,
+        rendezvous: Rendezvous | None = None,
+    ) -> None:
         self._shapes = shapes
         self._compiler = DecoderCompiler(shapes, rank, settings) if settings.device == "spyre" else None
         # Granite SWA's layers turn spyre_paged_attn into spyre_paged_attn_with_sinks themselves, and add their windows.
         card_attention = fp8.ATTENTION_NAME if shapes.is_fp8 else "spyre_paged_attn"
         self.attention_name = card_attention if self._compiler else fast_attention.NAME
-        sharding = {"distributed_strategy": "tp", "group": join_group(rank, shapes.ranks)} if shapes.ranks > 1 else {}
+        sharding = _join(Shard(rank, shapes.ranks), rendezvous) if rendezvous else {}
         with staggered(settings, rank, "loading"):
             model = _load(settings, checkpoint, shapes, sharding)
         # Every rank has the whole table, so each looks tokens up for itself.
@@ -131,6 +143,23 @@ class SpyreRank:
             size = num_prompts if batch is decode else self._shapes.chunk
             steps.append(TimedStep(num_tokens=size, seconds=perf_counter() - started))
         return steps
+
+
+def open_follower(
+    settings: WorkerSettings, shapes: CompiledSizes, threads: int, rank: int, rendezvous: Rendezvous
+) -> SpyreRank:
+    log_stdout()
+    torch.set_num_threads(threads)
+    return SpyreRank(settings, open_checkpoint(settings), shapes, rank, rendezvous)
+
+
+def _join(shard: Shard, rendezvous: Rendezvous) -> dict[str, Any]:
+    """Returns what makes fms shard a model."""
+    group = join_group(shard, rendezvous, "gloo").process_group
+    # The name in fms's compiled collectives.
+    torch._C._distributed_c10d._register_process_group("default", group)  # type: ignore[arg-type, unused-ignore]
+    torch.distributed.all_reduce(torch.zeros(1))
+    return {"distributed_strategy": "tp", "group": group}
 
 
 def _load(settings: WorkerSettings, checkpoint: Checkpoint, shapes: CompiledSizes, sharding: dict[str, Any]) -> Any:

@@ -15,7 +15,9 @@ from worker_svc.models.checkpoint.shapes import expected_shapes
 from worker_svc.models.families import FAMILIES
 from worker_svc.models.family import Family
 from worker_svc.models.names import Names
-from worker_svc.models.spec import ModelSpec
+from worker_svc.models.sharding import shard_spec
+from worker_svc.models.sharding.cuts import shard_tensors
+from worker_svc.models.spec import WHOLE, ModelSpec, Shard
 from worker_svc.weights import mxfp4
 from worker_svc.weights.dummy import random_tensor
 from worker_svc.weights.file_hashes import WeightFile, hash_files
@@ -44,6 +46,7 @@ class Checkpoint:
     # For an image model, whose text model is all that the rest describes: its whole config.json, and its other tensors.
     outer_config: dict[str, Any] = field(default_factory=dict)
     tower_tensors: dict[str, Stored] = field(default_factory=dict)
+    shard: Shard = WHOLE  # The part of the model that `spec` describes and `reader` reads.
 
     @cached_property
     def fingerprint(self) -> str:
@@ -62,6 +65,10 @@ class Checkpoint:
 
     @cached_property
     def spec(self) -> ModelSpec:
+        return shard_spec(self._whole_spec, self.shard)
+
+    @cached_property
+    def _whole_spec(self) -> ModelSpec:
         return self.family.read_spec(self.config, str(self.folder), self.has_long_rope)
 
     @property
@@ -82,12 +89,15 @@ class Checkpoint:
     def rounded(self, rounding: str) -> "Checkpoint":
         return with_rounding(self, rounding)
 
+    def sharded(self, shard: Shard) -> "Checkpoint":
+        return replace(self, shard=shard)
+
     def derive(self, kind: str, inputs: tuple[object, ...], make: Callable[["Checkpoint"], T]) -> T:
         """What `make` gives. A `CachedCheckpoint` keeps that for the next start."""
         return make(self)
 
     def expected_shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes = expected_shapes(self.spec, self.names)
+        shapes = expected_shapes(self._whole_spec, self.names)
         if self.is_tied:
             del shapes[f"{self.names.head}.weight"]
         return shapes
@@ -96,7 +106,10 @@ class Checkpoint:
         head = self.names.embedding if self.is_tied else self.names.head
         exact = tuple(f".{module}.weight" for module in self.names.unrounded)
         roundable = {name: shape for name, shape in self.expected_shapes().items() if not name.endswith(exact)}
-        return WeightReader(self._tensors_to_load(roundable, f"{head}.weight"), dtype)
+        tensors = self._tensors_to_load(roundable, f"{head}.weight")
+        if self.shard != WHOLE:
+            tensors = shard_tensors(tensors, self._whole_spec, self.names, self.shard)
+        return WeightReader(tensors, dtype)
 
     def _tensors_to_load(self, roundable: dict[str, tuple[int, ...]], head: str | None = None) -> dict[str, Stored]:
         """The stored ones, or random ones. --quantization rounds the float matrices among `roundable`."""

@@ -41,7 +41,7 @@ class Decoder(Generic[Array, Matrix, Stack, Layout]):
     def states(self, layout: Layout, cache: KvCache[Array], only_wanted: bool = False) -> Array:
         """What the last norm gives for each token, or only for those that want logits."""
         ops = self.ops
-        x = ops.embed(self._embedding, layout)
+        x = ops.all_reduce(ops.embed(self._embedding, layout))
         per_layer_inputs = self._per_layer_inputs(x, layout)
         pages = zip(cache.keys, cache.values, strict=True)
         states = iter(cache.states)
@@ -61,12 +61,15 @@ class Decoder(Generic[Array, Matrix, Stack, Layout]):
                 residual = ops.wanted(residual, layout)
                 per_layer_inputs = None if per_layer_inputs is None else ops.wanted(per_layer_inputs, layout)
                 project = partial(self._project, layout, index, True)
-            x = project(x, layer.mixer.output, Projection.OUTPUT)
+            x = ops.all_reduce(project(x, layer.mixer.output, Projection.OUTPUT))
             if layer.post_norms:
                 ops.norm(x, layer.post_norms[0])
 
             residual, x = ops.add_norm(residual, x, scale, layer.pre_norms[1])
-            x = self._mix_experts(x, residual, layer, project) if layer.experts else self._mlp(x, layer, project)
+            if layer.experts:
+                x = self._mix_experts(x, residual, layer, project)
+            else:
+                x = ops.all_reduce(self._mlp(x, layer, project))
             if layer.post_norms:
                 ops.norm(x, layer.post_norms[1])
 
@@ -98,8 +101,8 @@ class Decoder(Generic[Array, Matrix, Stack, Layout]):
         spec = layer.spec
         qkv = project(x, layer.qkv, Projection.INPUTS)
         if layer.wide_norms:
-            ops.norm(qkv, layer.wide_norms[0])
-            ops.norm(qkv, layer.wide_norms[1], first=spec.num_heads * spec.head_dim)
+            for weight, first in zip(layer.wide_norms, (0, spec.num_heads * spec.head_dim), strict=True):
+                self._wide_norm(qkv, weight, first, self._spec.shard.size)
         if layer.v_norm is not None:
             ops.norm(qkv, layer.v_norm, (spec.num_heads + spec.num_kv_heads) * spec.head_dim, spec.num_kv_heads)
         out = ops.attention(qkv, spec, layer.weights, cache, layout)
@@ -121,8 +124,15 @@ class Decoder(Generic[Array, Matrix, Stack, Layout]):
             return ops.gate(project(x, layer.gate, Projection.GATE), SILU, out)
         out = ops.gate(project(x, layer.gate, Projection.GATE), SILU, out)
         for group, weight in enumerate(layer.norms):
-            ops.norm(out, weight, first=group * spec.value_width // spec.num_key_heads)
+            self._wide_norm(out, weight, group * spec.value_width // spec.num_key_heads, spec.ranks_per_key_head)
         return out
+
+    def _wide_norm(self, x: Array, weight: Array, first: int, num_ranks: int) -> None:
+        """One that spans several heads, which may lie on several ranks."""
+        if num_ranks == 1:
+            self.ops.norm(x, weight, first)
+        else:
+            self.ops.norm_across_ranks(x, weight, first, num_ranks)
 
     def _mlp(self, x: Array, layer: Layer[Array, Matrix, Stack], project: Project[Array, Matrix]) -> Array:
         assert layer.mlp and layer.spec.dense_mlp
@@ -143,13 +153,16 @@ class Decoder(Generic[Array, Matrix, Stack, Layout]):
             for_experts = ops.add_norm(None, residual, 1.0, norms.experts_input)[1]
         routed = ops.experts(for_experts, ops.linear(for_router, experts.router), experts.spec, experts.weights)
         if not layer.mlp:
-            return routed
+            return ops.all_reduce(routed)
         shared = self._mlp(x, layer, project)
         if experts.shared_gate is not None:
             shared = ops.sigmoid_gate(shared, ops.linear(x, experts.shared_gate))
-        if norms:
-            ops.norm(routed, norms.experts_output)
-            ops.norm(shared, norms.shared_output)
+        if not norms:
+            return ops.all_reduce(ops.add_norm(routed, shared, 1.0, None)[1])
+        routed = ops.all_reduce(routed)
+        shared = ops.all_reduce(shared)
+        ops.norm(routed, norms.experts_output)
+        ops.norm(shared, norms.shared_output)
         return ops.add_norm(routed, shared, 1.0, None)[1]
 
     def _per_layer_inputs(self, embedded: Array, layout: Layout) -> Array | None:
@@ -162,7 +175,7 @@ class Decoder(Generic[Array, Matrix, Stack, Layout]):
         scale = spec.embedding_scale * spec.hidden_size**-0.5
         projected = ops.add_norm(None, ops.linear(embedded, weights.projection), scale, None)[1]
         ops.norm(projected, weights.norm, count=len(spec.layers))
-        own = ops.embed(weights.first, layout)
+        own = ops.all_reduce(ops.embed(weights.first, layout))
         return ops.add_norm(projected, own, spec.per_layer_mlp.width**0.5 * PER_LAYER_SCALE, None)[1]
 
     def _per_layer_mlp(self, x: Array, inputs: Array, index: int) -> Array:

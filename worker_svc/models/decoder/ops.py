@@ -87,7 +87,11 @@ class Ops(Protocol[Array, Matrix, Stack, Layout]):
     def rotation(self, table: Tensor) -> Array:
         """Stores what `Rope.table` gives."""
 
-    def embed(self, table: Matrix, layout: Layout) -> Array: ...
+    def embed(self, table: Matrix, layout: Layout) -> Array:
+        """The table has the spec's `own_vocabulary`. Another rank's token gets zeros."""
+
+    def all_reduce(self, x: Array) -> Array:
+        """The sum of every rank's x, the same to the bit on them all. It may work in place."""
 
     def add_images(self, x: Array, depth: int, layout: Layout) -> None:
         """Puts the batch's image features of that depth into x, as `ImageRows` says. They may have none."""
@@ -105,6 +109,9 @@ class Ops(Protocol[Array, Matrix, Stack, Layout]):
 
     def norm(self, x: Array, weight: Array, first: int = 0, count: int = 1) -> None:
         """Replaces `count` runs of len(weight) columns, from column `first` on, each with its RMS norm."""
+
+    def norm_across_ranks(self, x: Array, weight: Array, first: int, num_ranks: int) -> None:
+        """As `norm`, for one run of which each of `num_ranks` neighbours has an equal part."""
 
     def attention(
         self, qkv: Array, spec: Attention, weights: AttentionWeights[Array], cache: Pair[Array], layout: Layout
@@ -136,7 +143,7 @@ class Ops(Protocol[Array, Matrix, Stack, Layout]):
         """The rows of the tokens that want logits."""
 
     def logits(self, x: Array, head: Matrix) -> Array:
-        """As `linear`, but in float32."""
+        """As `linear`, but in float32, and with the other ranks' parts of the vocabulary too."""
 
     def divide(self, x: Array, divisor: float) -> Array:
         """It may work in place."""
