@@ -130,6 +130,7 @@ class Engine:
         for adapter in filter(None, self.adapters):
             runner.cache.adapters.add(adapter.fingerprint, adapter)
         replica = self.core.add_worker(name, limits)
+        self.core.set_adapters(replica, [adapter.fingerprint for adapter in filter(None, self.adapters)])
         adopt_listing(replica, runner.cache.attach(lambda news: self._news.put((replica, news))))
         self.runners[replica] = runner
         return replica
