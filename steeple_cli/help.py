@@ -15,8 +15,8 @@ TOPICS = {
     "kv-cache-dtype disable-sliding-window",
     "KV store and roles": "kv-store kv-store-size kv-store-password kv-store-timeout role",
     "Speculative decoding": "speculate draft-model speculative-config",
-    "CPU and CUDA": "threads cpu-kernels start-cache-size host-share turn-file first-core gpu-memory-utilization "
-    "enforce-eager",
+    "CPU and CUDA": "threads cpu-kernels cuda-kernels start-cache-size host-share turn-file first-core "
+    "gpu-memory-utilization enforce-eager",
     "Spyre": "max-batch-tkv interleave compile-cache require-precompiled max-load-processes "
     "warmup-prompt-lens warmup-batch-sizes",
     "Security": "keys allowed-origins internal-token tls-cert tls-key tls-ca tls-mutual tls-server-name tls-internal",

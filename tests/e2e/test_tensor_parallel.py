@@ -89,7 +89,7 @@ def test_a_lost_rank_takes_its_worker_down_and_no_token_is_lost(fleet, number):
             worker.start().wait_ready()
     eventually(lambda: len(fleet.sdk.status().workers) == 2)
     salted = [(prompt, options | {"cache_salt": number.name}) for prompt, options in CALLS]
-    expected = Streams(fleet.sdk, CALLS).results()
+    expected = Streams(fleet.sdk, salted).results()
     victim = fleet.workers[0]
     ranks = ranks_of(victim)
     assert len(ranks) == 2
@@ -99,8 +99,9 @@ def test_a_lost_rank_takes_its_worker_down_and_no_token_is_lost(fleet, number):
     found = streams.results()
 
     assert [each.token_ids for each in found] == [each.token_ids for each in expected]
-    assert any(each.timings.num_migrations for each in found)
-    assert any(each.timings.num_restored_tokens for each in found)
+    moved = {each.timings.request_id for each in found if each.timings.num_migrations}
+    admissions = fleet.workers[1].events("request_admitted")
+    assert any(each["shared_blocks"] for each in admissions if each["request_id"] in moved)
     assert victim.process.wait(20) == 1
     assert victim.events("rank_lost")[-1]["rank"] == 1
     assert bool(victim.events("rank_hung")) == (number == signal.SIGSTOP)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from tests.support.engine import image_demand
 from worker_svc.adapters.sharding import AdapterShard
 from worker_svc.devices.choice import open_device
+from worker_svc.devices.cpu.ops import Replay
 from worker_svc.devices.group import Group
 from worker_svc.kv.pace import in_thread
 from worker_svc.models.checkpoint.opening import open_checkpoint
@@ -22,7 +23,7 @@ TIMEOUT = 300
 
 
 class ThreadGroup(Group):
-    """With a `baton`, only one rank runs at a time, as Triton's interpreter needs."""
+    """Only the rank that has the baton runs, since neither compiling kernels nor Triton's interpreter bears threads."""
 
     def __init__(self, shard, store, shared, barrier, baton):
         super().__init__(shard, store)
@@ -45,13 +46,11 @@ class ThreadGroup(Group):
 
     @contextmanager
     def _waiting(self):
-        if self._baton:
-            self._baton.release()
+        self._baton.release()
         try:
             yield
         finally:
-            if self._baton:
-                self._baton.acquire()
+            self._baton.acquire()
 
 
 class ShardedAdapter:
@@ -62,12 +61,12 @@ class ShardedAdapter:
 class Ranks:
     """Acts as one device, and checks that every rank computes the same logits."""
 
-    def __init__(self, folder, size, vision=None, open_one=open_device, one_at_a_time=False, **options):
+    def __init__(self, folder, size, vision=None, open_one=open_device, **options):
         defaults = {"num_kv_blocks": 33, "device": "cpu", "max_model_len": 512, "tensor_parallel_size": size}
         settings = WorkerSettings(model=str(folder), **defaults | options)
         checkpoint = open_checkpoint(settings)
         self._spec, self._size = checkpoint.spec, size
-        self._baton = threading.Lock() if one_at_a_time else None
+        self._baton = threading.Lock()
         group = partial(ThreadGroup, store=dist.HashStore(), shared=[None] * size, baton=self._baton)
         barrier = threading.Barrier(size, timeout=TIMEOUT)
 
@@ -77,7 +76,7 @@ class Ranks:
             return open_one(settings, checkpoint.sharded(shard), draft=None, images=image_demand(vision), group=own)
 
         with patch("worker_svc.devices.cpu.program.compute_threads", return_value=1):
-            self.devices = self._on_every_rank(open_rank)
+            self.devices = self._on_every_rank(open_rank, self._baton)
         self.limits = self.devices[0].limits
         self.max_microbatch_tokens = self.devices[0].max_microbatch_tokens
 
@@ -86,7 +85,8 @@ class Ranks:
             adapters = batch.adapters and tuple(each and each.parts[rank] for each in batch.adapters)
             return self.devices[rank].forward(replace(batch, adapters=adapters))
 
-        first, *others = self._on_every_rank(forward)
+        is_tuned = isinstance(self.devices[0].forward, Replay)  # Such ranks wait for each other in their kernels.
+        first, *others = self._on_every_rank(forward, nullcontext() if is_tuned else self._baton)
         assert all(torch.equal(first, other) for other in others)
         return first
 
@@ -95,9 +95,9 @@ class Ranks:
         parts = [device.pack_adapter(shard) for device, shard in zip(self.devices, shards, strict=True)]
         return ShardedAdapter(weights.fingerprint, parts)
 
-    def _on_every_rank(self, work):
+    def _on_every_rank(self, work, turn):
         def run(rank):
-            with self._baton or nullcontext(), torch.no_grad():
+            with turn, torch.no_grad():
                 return work(rank)
 
         return [call.result(TIMEOUT) for call in [in_thread(partial(run, rank)) for rank in range(self._size)]]

@@ -60,7 +60,7 @@ class Group:
         if self.shard == WHOLE:
             return x
         if x.is_cpu:  # In the order of the ranks. gloo's own all-reduce gives a row other bits in another batch.
-            return reduce(torch.add, self.all_gather(x))
+            return reduce(Tensor.add, self.all_gather(x).unbind())
         x = x.contiguous()
         dist.all_reduce(x, group=self.process_group)
         return x
@@ -87,7 +87,9 @@ def join_group(shard: Shard, rendezvous: Rendezvous, backend: str) -> Group:
     for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
         os.environ.setdefault(name, loopback)
     is_master = shard.rank == 0
-    store = dist.TCPStore(host, port, shard.size, is_master, TIMEOUT, master_listen_fd=listener if is_master else None)
+    store = dist.TCPStore(  # type: ignore[attr-defined]
+        host, port, shard.size, is_master, TIMEOUT, master_listen_fd=listener if is_master else None
+    )
     # With a device, NCCL connects now, and not in the first collective.
     device = torch.device("cuda", 0) if backend == "nccl" else None
     dist.init_process_group(

@@ -136,14 +136,14 @@ def follow(rank: int, files: list[int]) -> NoReturn:
     if sys.platform == "linux":  # Even if it is frozen when rank 0 ends.
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     threading.Thread(target=_end_with_leader, args=(os.getppid(),), daemon=True).start()
-    steps, *others = map(Connection, files)
+    steps: Connection = Connection(files[Channel.STEPS])
     log_level, relays_stderr = _next_message(steps)
     configure_logging("worker", log_level, capture_stderr=relays_stderr, rank=rank)
     try:
         open_rank, rendezvous = _next_message(steps)
         target = open_rank(rank, rendezvous)
-        for connection in others:
-            threading.Thread(target=_answer, args=(connection, target), daemon=True).start()
+        for channel in Channel.BLOCKS, Channel.ADAPTERS:
+            threading.Thread(target=_answer, args=(Connection(files[channel]), target), daemon=True).start()
         while True:
             method, *arguments = _next_message(steps)
             getattr(target, method)(*arguments)
@@ -156,6 +156,7 @@ def follow(rank: int, files: list[int]) -> NoReturn:
 
 
 def _answer(connection: Connection, target: object) -> NoReturn:
+    reply: tuple[Any, Exception | None]
     while True:
         method, *arguments = _next_message(connection)
         try:

@@ -52,6 +52,11 @@ class WorkerSettings(SchedulerClientSettings):
     cpu_kernels: str = flag(
         "auto", "tuned needs x86-64 or aarch64; portable is plain torch.", choices=("auto", "tuned", "portable")
     )
+    cuda_kernels: str = flag(
+        "auto",
+        "For quantized weights. timed also tries torch's at the start; auto is triton.",
+        choices=("auto", "triton", "timed"),
+    )
     start_cache_size: ByteSize = flag(ByteSize(20 << 30), "Disk for packed weights, for the next start. 0 is off.")
     gpu_memory_utilization: float | None = flag(
         None,
@@ -91,11 +96,13 @@ class WorkerSettings(SchedulerClientSettings):
     tensor_parallel_size: int = flag(
         1, "GPUs, Spyre cards or CPU sockets that share one model.", minimum=1, maximum=MAX_TENSOR_PARALLEL_SIZE
     )
-    quantization: str | None = flag(None, "Round a float checkpoint while loading.", choices=("int8", "int4"))
+    quantization: str | None = flag(
+        None, "Round a float checkpoint while loading. fp8 is for cuda.", choices=("int8", "int4", "fp8")
+    )
     kv_cache_dtype: str = flag(
         "auto",
-        "On cpu, auto is float32, or float16 if quantized.",
-        choices=("auto", "float32", "float16", "bfloat16", "int8"),
+        "On cpu, auto is float32, or float16 if quantized. int8 is for cpu, and fp8 for cuda.",
+        choices=("auto", "float32", "float16", "bfloat16", "int8", "fp8"),
     )
     kv_store: str | None = flag(None, "A folder or valkey://HOST:PORT, where KV blocks outlive the worker.")
     kv_store_size: ByteSize | None = flag(None, f"Disk for a --kv-store folder. [default: {KV_STORE_SIZE}]")

@@ -1,6 +1,7 @@
 """A model that is cut into shards computes what it does whole, and no batch changes a bit of that."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -84,6 +85,11 @@ def test_every_rank_takes_the_features_of_an_image(tiny_image_model):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
+def _gptq(folder, **options):
+    write_gptq(folder, folder / "gptq", group_size=128, **options)
+    return folder / "gptq"
+
+
 def _k_quants(folder):
     return write_gguf(folder, folder / "model.gguf", lambda name: "Q6_K" if "down" in name else "Q4_K")
 
@@ -93,16 +99,20 @@ def _k_quants(folder):
     [
         ("llama", WIDE, lambda folder: folder, {"quantization": "int4"}),
         ("gpt-oss", WIDE, lambda folder: folder, {"quantization": "int8"}),
-        ("llama", WIDE | {"intermediate_size": 384}, lambda at: write_gptq(at, at / "gptq", group_size=128), {}),
+        ("llama", WIDE | {"intermediate_size": 384}, _gptq, {}),
         ("llama", WIDE | {"intermediate_size": 1024}, _k_quants, {}),
     ],
 )
 def test_quantized_weights_are_cut_between_groups(tmp_path, family, shape, write, options):
-    """Another order of summation can round an activation the other way, which shows in a few tokens' logits."""
+    """Another order of summation can round an activation the other way, which then shows in a token's logits."""
     model = write(write_checkpoint(tmp_path, family, num_hidden_layers=2, **shape))
-    expected, found = prompt_logits(load(model, **options)), prompt_logits(Ranks(model, 4, **options))
-    errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
-    assert errors.min() < 2e-3 and errors.max() < 0.1
+
+    def errors(**more):
+        expected, found = (prompt_logits(make(model, **options, **more)) for make in (load, partial(Ranks, size=4)))
+        return (found - expected).norm(dim=1) / expected.norm(dim=1)
+
+    assert errors(cpu_kernels="portable").min() < 1e-5
+    assert errors(cpu_kernels="tuned").max() < 0.1
 
 
 @pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"gptq"}))
@@ -150,7 +160,7 @@ def test_a_size_that_does_not_divide_is_refused_with_those_that_do(tmp_path, sha
 
 
 def test_act_order_is_refused_by_name(tmp_path):
-    model = write_gptq(write_checkpoint(tmp_path, **WIDE), tmp_path / "gptq", desc_act=True)
+    model = _gptq(write_checkpoint(tmp_path, hidden_size=256, intermediate_size=256), desc_act=True)
     with pytest.raises(StartupError, match=r"cannot split model.layers.0.mlp.down_proj.weight, since it has act-order"):
         Ranks(model, 2, cpu_kernels="portable")
 
@@ -167,7 +177,7 @@ def test_cuda_ranks_match_one_and_take_rank_0s_sampled_token(tmp_path, family):
     folder = write_checkpoint(tmp_path, family)
     options = {"dtype": "float16", "max_num_seqs": 2, "max_num_batched_tokens": 16, "enforce_eager": True}
     one = cuda(folder, **options)
-    two = Ranks(folder, 2, open_one=open_one, one_at_a_time=True, device="cuda", num_kv_blocks=9, **options)
+    two = Ranks(folder, 2, open_one=open_one, device="cuda", num_kv_blocks=9, **options)
     for leader in one, two.devices[0]:
         leader.feed(torch.tensor([200], dtype=torch.int32))
     batch = lone_row([3, 250, 17, ~0])

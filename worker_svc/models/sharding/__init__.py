@@ -18,7 +18,7 @@ from worker_svc.weights.matrix import INPUT_MULTIPLE, SUPERBLOCK
 # An MLP is divided in runs of one of these lengths. Long ones leave the groups of a quantized matrix whole.
 RUN_LENGTHS = (SUPERBLOCK, 128, 64, INPUT_MULTIPLE)
 # With this many runs each, it matters little that some ranks have one more.
-ENOUGH_RUNS = 8
+ENOUGH_RUNS = 12
 
 
 class Heads(NamedTuple):
