@@ -169,7 +169,7 @@ def _model_statuses(
             status.max_model_len = capacity.max_model_len
             status.vocab_size = revision.model.vocab_size
             status.max_images = revision.model.vision.max_images
-    return [status, *(_adapter_status(status, each) for each in capacity.adapters)]
+    return [status, *(_adapter_status(status, each) for each in capacity.adapters if each.adapter.name)]
 
 
 def _adapter_status(base: public.ModelStatus, served: pb.AdapterCapacity) -> public.ModelStatus:

@@ -64,18 +64,22 @@ class Revision:
             ready=any(not replica.draining for replica in self.replicas),
             max_model_len=self._max_model_len,
             has_workers=bool(self.replicas),
-            adapters=map(self._adapter_capacity, adapters),
+            adapters=self._adapter_capacities(adapters),
         )
 
-    def _adapter_capacity(self, adapter: Adapter) -> pb.AdapterCapacity:
-        assert isinstance(self.dispatcher, Dispatcher)
+    def _adapter_capacities(self, named: list[Adapter]) -> Iterator[pb.AdapterCapacity]:
+        if not isinstance(self.dispatcher, Dispatcher):
+            return
         workers = [worker for replica, worker in self.dispatcher.adapters.items() if not replica.draining]
-        errors = [worker.errors.get(adapter.fingerprint) for worker in workers]
-        return pb.AdapterCapacity(
-            adapter=worker_pb2.Adapter(name=adapter.name, fingerprint=adapter.fingerprint),
-            ready=any(adapter.fingerprint in worker.held for worker in workers),
-            error=errors[0] if errors and all(errors) else None,
-        )
+        held = {fingerprint for worker in workers for fingerprint in worker.held}
+        nameless = [Adapter("", each) for each in sorted(held.difference(each.fingerprint for each in named))]
+        for adapter in named + nameless:
+            errors = [worker.errors.get(adapter.fingerprint) for worker in workers]
+            yield pb.AdapterCapacity(
+                adapter=worker_pb2.Adapter(name=adapter.name, fingerprint=adapter.fingerprint),
+                ready=adapter.fingerprint in held,
+                error=errors[0] if errors and all(errors) else None,
+            )
 
 
 class Revisions:
@@ -125,10 +129,13 @@ class Revisions:
         now = monotonic()
         return self.registry.expire(now) | self.adapters.expire(now - self.registry.hold_seconds)
 
-    def follow_adapters(self) -> None:
+    def follow_adapters(self) -> bool:
+        """Returns whether a worker released any."""
+        any_released = False
         for revision in self:
             if isinstance(revision.dispatcher, Dispatcher):
-                revision.dispatcher.follow_adapters(self.adapters.routes(revision.id))
+                any_released |= revision.dispatcher.follow_adapters(self.adapters.routes(revision.id))
+        return any_released
 
     def refusal(self, worker: pb.AnnounceRequest) -> Refusal | None:
         """Why the worker cannot join now."""

@@ -120,9 +120,9 @@ class SchedulerService(SchedulerServiceServicer):
                 dispatcher.record_orphans(0 if self.draining else ORPHAN_SECONDS)
                 dispatcher.expire()
                 dispatcher.dispatch()
-            self.revisions.follow_adapters()
+            any_released = self.revisions.follow_adapters()
             any_expired = self.revisions.expire()
-            if self.revisions.forget_unused() or any_expired:
+            if self.revisions.forget_unused() or any_expired or any_released:
                 self._fleet_changed()
 
     async def drain(self, timeout: float) -> None:
@@ -158,6 +158,7 @@ class SchedulerService(SchedulerServiceServicer):
             self.revisions.registry.hold_seconds = max(session.model_timeout for session in self.sessions)
 
     def _fleet_changed(self) -> None:
+        self.revisions.follow_adapters()
         capacity = self.revisions.capacity()
         if self.draining:
             capacity.draining = True
@@ -168,7 +169,6 @@ class SchedulerService(SchedulerServiceServicer):
         self.revisions.log_replacements()
         self.fleet.share_claims(capacity.claims)
         self.fleet.drop_evicted_workers()
-        self.revisions.follow_adapters()
         self._dispatch()
 
     def _dispatch(self) -> None:

@@ -46,6 +46,8 @@ class ServedModel:
     # The aliases that the scheduler routes to this revision.
     aliases: tuple[str, ...] = ()
     adapters: dict[str, AdapterCapacity] = field(default_factory=dict)
+    # The fingerprints of those that a worker can serve, even if they have lost their names.
+    ready_adapters: frozenset[str] = frozenset()
     # Only in such a copy.
     adapter: Adapter | None = None
 
@@ -110,8 +112,10 @@ class Catalogue:
     def has_workers(self, revision: str) -> bool:
         return revision in self._by_revision and self._by_revision[revision].has_workers
 
-    def is_ready(self, revision: str) -> bool:
-        return revision in self._by_revision and self._by_revision[revision].ready
+    def is_ready(self, revision: str, adapter: str = "") -> bool:
+        """Whether a worker takes requests for that revision, with the adapter of that fingerprint."""
+        model = self._by_revision.get(revision)
+        return model is not None and model.ready and (not adapter or adapter in model.ready_adapters)
 
     async def choose(self, query: ModelQuery) -> ServedModel:
         """The model that the query means. Waits for as long as a worker for it may still join."""
@@ -198,7 +202,8 @@ class Catalogue:
             model.ready = listed.ready
             model.has_workers = listed.has_workers
             model.max_model_len = listed.max_model_len
-            model.adapters = {each.adapter.name: each for each in listed.adapters}
+            model.adapters = {each.adapter.name: each for each in listed.adapters if each.adapter.name}
+            model.ready_adapters = frozenset(each.adapter.fingerprint for each in listed.adapters if each.ready)
             model.vanished = None
         for route in self._routes:
             if routed := self._by_revision.get(route.revision):

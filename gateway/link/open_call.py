@@ -11,7 +11,7 @@ from steeple.v1.scheduler_pb2 import Call, Ending, Resumption, SessionRequest, S
 
 
 class ReplacedError(UnavailableError):
-    """The call's revision has no worker, and its name has passed to another, on which the call can start again."""
+    """No worker has the call's revision or adapter, and its name has passed to another, on which it can start again."""
 
 
 def add_times(submission: Submission, history: Resumption | None, arrived: float, deadline: float | None) -> Resumption:

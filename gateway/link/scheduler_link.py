@@ -226,13 +226,14 @@ class SchedulerLink:
         self.changed.set()
 
     def _rescue_stranded_calls(self) -> None:
-        """Restarts a replaced revision's calls on the new one. A call that has begun its reply waits, then fails."""
+        """Restarts the calls of a replaced revision or adapter on the new one. One that has begun waits, then fails."""
         catalogue = self.catalogue
         for call, pending in list(self._calls.items()):
             revision = call.call.revision
             if not call.committed:
                 # Draining workers take no more requests, so it does not wait for them to leave.
-                if not catalogue.is_ready(revision) and catalogue.can_serve(pending.query):
+                is_ready = catalogue.is_ready(revision, call.call.adapter.fingerprint)
+                if not is_ready and catalogue.can_serve(pending.query):
                     self._fail(call, ReplacedError())
             elif catalogue.has_workers(revision) or not catalogue.can_serve(ModelQuery(call.call.model)):
                 pending.stranded = None

@@ -40,16 +40,19 @@ class Dispatcher(BaseDispatcher[Request, Replica]):
         del self.adapters[replica]
         super().disconnect(replica)
 
-    def follow_adapters(self, served: list[Adapter]) -> None:
-        """Has each worker read those that it lacks, and drop the others once no request has them."""
+    def follow_adapters(self, served: list[Adapter]) -> bool:
+        """Has each worker read those that it lacks, and release those that no request has. Returns whether any went."""
         now = monotonic()
         in_use = {adapter.fingerprint for adapter in served}
         if any(worker.held - in_use for worker in self.adapters.values()):
             in_use.update(request.adapter for request in self.contexts)
+        any_released = False
         for replica, worker in self.adapters.items():
             worker.load_missing(served, now)
             if worker.release_unused(in_use, now):
                 self.core.set_adapters(replica, worker.held)
+                any_released = True
+        return any_released
 
     def submit(self, session: GatewaySession, call: pb.Call) -> None:
         contexts = unpack_requests(call, session, monotonic())

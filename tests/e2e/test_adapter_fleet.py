@@ -1,5 +1,7 @@
 """Adapters that are loaded and unloaded while a fleet of model-free workers serves."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import openai
 import pytest
 
@@ -95,6 +97,20 @@ def test_a_bad_load_names_its_cause_and_changes_nothing(fleet, client, body, cau
     response = load(fleet, "bad", "b", **body)
     assert response.status == 400 and cause in response.json()["error"]["message"]
     assert client.status().models == before
+
+
+def test_a_queued_request_moves_to_its_names_new_weights_if_no_worker_has_the_old(fleet, client):
+    only_holder = fleet.add_fake_worker(adapters={"rolled": "old"})
+    fleet.workers.remove(only_holder)
+    eventually(lambda: any(model.name == "rolled" for model in client.status().models))
+    only_holder.kill()
+    eventually(lambda: len(client.status().workers) == 2)
+    with ThreadPoolExecutor(1) as pool:
+        queued = pool.submit(check, client, "rolled", "new")
+        eventually(lambda: client.status().num_waiting)
+        assert load(fleet, "rolled", "new", load_inplace=True).status == 200
+        queued.result()
+    unload(fleet, "rolled")
 
 
 def test_without_any_key_nobody_may_load(fake_server):

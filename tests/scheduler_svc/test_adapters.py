@@ -1,12 +1,23 @@
 """Which adapter a name leads to, and what a worker is told to hold."""
 
+import asyncio
 from itertools import permutations
 
 import pytest
 
+from gateway.access.caller import ANYONE
+from gateway.link.catalogue import Catalogue
+from gateway.settings import GatewaySettings
 from scheduler_svc.core.adapters import Adapter, AdapterRegistry
+from scheduler_svc.core.config import Config
 from scheduler_svc.dispatch.adapters import RELEASE_SECONDS, RETRY_SECONDS, WorkerAdapters
+from scheduler_svc.revisions import Revisions
+from scheduler_svc.settings import SchedulerSettings
+from scheduler_svc.telemetry.recorder import Recorder
 from steeple.v1 import worker_pb2 as pb
+from steeple.v1.scheduler_pb2 import AnnounceRequest
+from tests.support.fake_worker import LIMITS
+from tests.support.tokenizers import tiny_model
 
 
 def served(registry, revision="r"):
@@ -45,6 +56,28 @@ def test_a_new_scheduler_ends_with_the_last_change_whatever_it_hears_first():
         for copy in order:
             successor.recall(copy)
         assert served(successor) == {"a": "3"}
+
+
+def test_gateways_know_of_weights_that_have_lost_their_name_for_as_long_as_a_worker_takes_requests_for_them():
+    revisions = Revisions(Config(), Recorder(SchedulerSettings()))
+    model = tiny_model()
+    model.revision = "r"
+    catalogue = Catalogue(GatewaySettings())
+    asyncio.run(catalogue.describe(model))
+
+    def join(started, fingerprint):
+        worker = AnnounceRequest(worker_id=fingerprint, model=model, limits=LIMITS)
+        declared = pb.Adapter(name="sql", fingerprint=fingerprint, changed_at=started)
+        return revisions.join(worker, pb.CacheListing(adapters=[declared]))
+
+    old = join(1, "v1")
+    join(2, "v2")
+    catalogue.update(revisions.capacity())
+    assert [each.public_name for each in catalogue.open_to(ANYONE)] == ["tiny", "sql"]
+    assert catalogue.is_ready("r", "v1") and catalogue.is_ready("r", "v2")
+    revisions.drain(*old)
+    catalogue.update(revisions.capacity())
+    assert not catalogue.is_ready("r", "v1") and catalogue.is_ready("r", "v2")
 
 
 def test_a_worker_is_asked_once_for_what_it_lacks_and_again_after_a_failure():
