@@ -57,7 +57,7 @@ class WorkerAdapters:
             self.held.add(news.fingerprint)
             self.errors.pop(news.fingerprint, None)
             self._unused_since.pop(news.fingerprint, None)
-        elif load.expected:
+        elif load.expected and load.expected not in self.held:  # Another path may have given it meanwhile.
             if self.errors.get(load.expected) != news.error:
                 log.error("adapter_missing", worker=self._worker_id, cause=news.error)
             self.errors[load.expected] = news.error

@@ -98,6 +98,15 @@ def test_a_worker_is_asked_once_for_what_it_lacks_and_again_after_a_failure():
         worker.receive(pb.AdapterNews(id=2, fingerprint="1"), 20)
 
 
+def test_a_retry_that_fails_after_the_weights_came_from_another_path_is_no_error():
+    worker = WorkerAdapters("w", [], [].append)
+    worker.load("moved")
+    worker.load_missing([Adapter("a", "1", path="gone")], 0)
+    worker.receive(pb.AdapterNews(id=1, fingerprint="1"), 1)
+    worker.receive(pb.AdapterNews(id=2, error="no such folder"), 1)
+    assert worker.held == {"1"} and not worker.errors
+
+
 def test_an_adapter_is_released_a_while_after_its_last_use_and_never_across_a_load():
     sent = []
     worker = WorkerAdapters(
