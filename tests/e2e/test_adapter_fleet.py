@@ -89,6 +89,7 @@ def test_a_name_with_other_weights_never_hits_the_old_cache(fleet, client):
         ({"lora_name": "tiny"}, "belongs to the model"),
         ({"lora_name": "two\nlines"}, "lora_name"),
         ({"lora_name": ""}, "lora_name"),
+        ({"lora_name": " "}, "lora_name"),
         ({"model": "declared"}, "is an adapter"),
     ],
 )

@@ -11,7 +11,8 @@ from gateway.http.common.exchange import Exchange
 from gateway.link.adapters import load_adapter, unload_adapter
 from steeple.errors import PermissionDeniedError
 
-Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^\P{Cc}*$")]
+# As for --lora-modules: not blank, and without control characters.
+Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^\P{Cc}*[^\s\p{Cc}]\P{Cc}*$")]
 
 
 class LoadAdapterBody(Body):
