@@ -125,7 +125,8 @@ class Fleet:
             else:
                 dispatcher.complete(replica, response)
                 dispatcher.dispatch()
-                if response.HasField("adapter"):
+                # A worker that joins may read a thousand adapters that gateways know to be ready already.
+                if response.HasField("adapter") and revision.count_holders(response.adapter.fingerprint) <= 1:
                     self._on_change()
 
 

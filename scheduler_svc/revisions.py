@@ -18,6 +18,7 @@ from scheduler_svc.core.quotas import Quotas
 from scheduler_svc.core.registry import Applicant, Claim, Registry
 from scheduler_svc.core.replicas.base import AnyReplica
 from scheduler_svc.core.scheduler import Scheduler
+from scheduler_svc.dispatch.adapters import WorkerAdapters
 from scheduler_svc.dispatch.base import BaseDispatcher
 from scheduler_svc.dispatch.decoder import Dispatcher
 from scheduler_svc.dispatch.encoder import EncoderDispatcher
@@ -67,10 +68,18 @@ class Revision:
             adapters=self._adapter_capacities(adapters),
         )
 
-    def _adapter_capacities(self, named: list[Adapter]) -> Iterator[pb.AdapterCapacity]:
+    def count_holders(self, fingerprint: str) -> int:
+        """The workers that take requests for that adapter."""
+        return sum(fingerprint in worker.held for worker in self._adapters_by_worker())
+
+    def _adapters_by_worker(self) -> list[WorkerAdapters]:
+        """Without the draining workers."""
         if not isinstance(self.dispatcher, Dispatcher):
-            return
-        workers = [worker for replica, worker in self.dispatcher.adapters.items() if not replica.draining]
+            return []
+        return [worker for replica, worker in self.dispatcher.adapters.items() if not replica.draining]
+
+    def _adapter_capacities(self, named: list[Adapter]) -> Iterator[pb.AdapterCapacity]:
+        workers = self._adapters_by_worker()
         held = {fingerprint for worker in workers for fingerprint in worker.held}
         nameless = [Adapter("", each) for each in sorted(held.difference(each.fingerprint for each in named))]
         for adapter in named + nameless:

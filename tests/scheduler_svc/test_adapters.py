@@ -70,12 +70,14 @@ def test_gateways_know_of_weights_that_have_lost_their_name_for_as_long_as_a_wor
         declared = pb.Adapter(name="sql", fingerprint=fingerprint, changed_at=started)
         return revisions.join(worker, pb.CacheListing(adapters=[declared]))
 
-    old = join(1, "v1")
+    revision, old = join(1, "v1")
     join(2, "v2")
     catalogue.update(revisions.capacity())
     assert [each.public_name for each in catalogue.open_to(ANYONE)] == ["tiny", "sql"]
     assert catalogue.is_ready("r", "v1") and catalogue.is_ready("r", "v2")
-    revisions.drain(*old)
+    assert revision.count_holders("v1") == 1
+    revisions.drain(revision, old)
+    assert revision.count_holders("v1") == 0
     catalogue.update(revisions.capacity())
     assert not catalogue.is_ready("r", "v1") and catalogue.is_ready("r", "v2")
 
