@@ -125,7 +125,8 @@ class Fleet:
             else:
                 dispatcher.complete(replica, response)
                 dispatcher.dispatch()
-                if response.HasField("adapter"):
+                # A worker that joins may read a thousand adapters that gateways know to be ready already.
+                if response.HasField("adapter") and revision.count_holders(response.adapter.fingerprint) <= 1:
                     self._on_change()
 
 
@@ -169,7 +170,7 @@ def _model_statuses(
             status.max_model_len = capacity.max_model_len
             status.vocab_size = revision.model.vocab_size
             status.max_images = revision.model.vision.max_images
-    return [status, *(_adapter_status(status, each) for each in capacity.adapters)]
+    return [status, *(_adapter_status(status, each) for each in capacity.adapters if each.adapter.name)]
 
 
 def _adapter_status(base: public.ModelStatus, served: pb.AdapterCapacity) -> public.ModelStatus:

@@ -1,12 +1,23 @@
 """Which adapter a name leads to, and what a worker is told to hold."""
 
+import asyncio
 from itertools import permutations
 
 import pytest
 
+from gateway.access.caller import ANYONE
+from gateway.link.catalogue import Catalogue
+from gateway.settings import GatewaySettings
 from scheduler_svc.core.adapters import Adapter, AdapterRegistry
+from scheduler_svc.core.config import Config
 from scheduler_svc.dispatch.adapters import RELEASE_SECONDS, RETRY_SECONDS, WorkerAdapters
+from scheduler_svc.revisions import Revisions
+from scheduler_svc.settings import SchedulerSettings
+from scheduler_svc.telemetry.recorder import Recorder
 from steeple.v1 import worker_pb2 as pb
+from steeple.v1.scheduler_pb2 import AnnounceRequest
+from tests.support.fake_worker import LIMITS
+from tests.support.tokenizers import tiny_model
 
 
 def served(registry, revision="r"):
@@ -47,6 +58,30 @@ def test_a_new_scheduler_ends_with_the_last_change_whatever_it_hears_first():
         assert served(successor) == {"a": "3"}
 
 
+def test_gateways_know_of_weights_that_have_lost_their_name_for_as_long_as_a_worker_takes_requests_for_them():
+    revisions = Revisions(Config(), Recorder(SchedulerSettings()))
+    model = tiny_model()
+    model.revision = "r"
+    catalogue = Catalogue(GatewaySettings())
+    asyncio.run(catalogue.describe(model))
+
+    def join(started, fingerprint):
+        worker = AnnounceRequest(worker_id=fingerprint, model=model, limits=LIMITS)
+        declared = pb.Adapter(name="sql", fingerprint=fingerprint, changed_at=started)
+        return revisions.join(worker, pb.CacheListing(adapters=[declared]))
+
+    revision, old = join(1, "v1")
+    join(2, "v2")
+    catalogue.update(revisions.capacity())
+    assert [each.public_name for each in catalogue.open_to(ANYONE)] == ["tiny", "sql"]
+    assert catalogue.is_ready("r", "v1") and catalogue.is_ready("r", "v2")
+    assert revision.count_holders("v1") == 1
+    revisions.drain(revision, old)
+    assert revision.count_holders("v1") == 0
+    catalogue.update(revisions.capacity())
+    assert not catalogue.is_ready("r", "v1") and catalogue.is_ready("r", "v2")
+
+
 def test_a_worker_is_asked_once_for_what_it_lacks_and_again_after_a_failure():
     sent, wanted = [], [Adapter("a", "1", path="a"), Adapter("twin", "1", path="b"), Adapter("declared", "2")]
     worker = WorkerAdapters("w", [], sent.append)
@@ -63,6 +98,15 @@ def test_a_worker_is_asked_once_for_what_it_lacks_and_again_after_a_failure():
     assert worker.held == {"1"} and not worker.errors
     with pytest.raises(ValueError, match="nobody asked"):
         worker.receive(pb.AdapterNews(id=2, fingerprint="1"), 20)
+
+
+def test_a_retry_that_fails_after_the_weights_came_from_another_path_is_no_error():
+    worker = WorkerAdapters("w", [], [].append)
+    worker.load("moved")
+    worker.load_missing([Adapter("a", "1", path="gone")], 0)
+    worker.receive(pb.AdapterNews(id=1, fingerprint="1"), 1)
+    worker.receive(pb.AdapterNews(id=2, error="no such folder"), 1)
+    assert worker.held == {"1"} and not worker.errors
 
 
 def test_an_adapter_is_released_a_while_after_its_last_use_and_never_across_a_load():
