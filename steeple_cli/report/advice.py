@@ -53,7 +53,7 @@ CHANGES = {
     "prompts with the text that they share. If short prompts wait behind long ones on cpu or cuda, set "
     "--long-prefill-token-threshold.",
     "decode": "This is the model's own speed, unless the host has other load. Ask for fewer tokens, run fewer requests "
-    "at once (--max-num-seqs) on more hardware, or give a worker more (--threads; on Spyre, --tensor-parallel-size).",
+    "at once (--max-num-seqs) on more hardware, or give a worker more (--threads or --tensor-parallel-size).",
     "interrupt": "For a lower ITL, lower --target-itl-ms; on Spyre, use a smaller chunk (--max-num-batched-tokens) "
     "and leave --interleave on. To lose less time in all, add workers (--workers).",
     "stall": "Add workers (--workers) or lower --max-num-seqs. On Spyre, requests pause when a batch would exceed "

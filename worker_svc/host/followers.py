@@ -3,6 +3,7 @@
 Calls travel over socket pairs, so an idle worker meets no timeout. If any rank dies or hangs, all of them end.
 """
 
+import atexit
 import ctypes
 import os
 import pickle
@@ -65,6 +66,8 @@ class Followers:
         self._channels: dict[int, list[Connection]] = {}
         self._locks = {(rank, each): threading.Lock() for rank in range(1, len(environments) + 1) for each in Channel}
         self._is_stepping = False
+        self._is_closing = False
+        atexit.register(self._close)
         for rank, environment in enumerate(environments, 1):
             self._start(rank, environment)
         self.send(log_level, relays_stderr)
@@ -117,11 +120,18 @@ class Followers:
         for watch in self._watch_for_exit, self._watch_for_hang:
             threading.Thread(target=watch, args=(child, rank), daemon=True).start()
 
-    def _watch_for_exit(self, child: "subprocess.Popen[bytes]", rank: int) -> NoReturn:
+    def _close(self) -> None:
+        """Before rank 0's sockets go, of which every follower would complain."""
+        self._is_closing = True
+        for child in self._children:
+            child.kill()
+
+    def _watch_for_exit(self, child: "subprocess.Popen[bytes]", rank: int) -> None:
         status = child.wait()
+        if self._is_closing:
+            return
         log.error("rank_lost", rank=rank, exit_code=status)
-        for other in self._children:
-            other.kill()
+        self._close()
         # The main thread may be waiting for that rank in a collective.
         exit_at_once(CANNOT_START if status == CANNOT_START else 1)
 
