@@ -28,7 +28,7 @@ from tests.support.encoders import (
     write_modules,
 )
 from tests.support.hub import publish
-from tests.support.spyre import STAND_INS
+from tests.support.spyre import stand_in
 from worker_svc.devices import PlanError
 from worker_svc.encoders.device import open_encoder
 from worker_svc.encoders.padded import batch_of_similar
@@ -293,11 +293,9 @@ def test_spyre_eager_agrees_with_one_graph_for_each_shape(written, family):
     assert counts["unique_graphs"] == 2
 
 
-def test_a_card_compiles_each_shape_during_warm_up(written, monkeypatch):
-    monkeypatch.syspath_prepend(STAND_INS)
-    monkeypatch.setattr(os, "environ", os.environ.copy())
+@stand_in()
+def test_a_card_compiles_each_shape_during_warm_up(written):
     embedder, reranker = written("bert"), written("bert", reranks=True)
-    monkeypatch.delitem(sys.modules, "torch_sendnn", raising=False)
     device = load(embedder, device="spyre", **SHAPES)
     vectors = np.concatenate([encode(device, [tokens]) for tokens in INPUTS])
     assert (vectors * mean_vectors(embedder)).sum(1).min() > 0.9999
