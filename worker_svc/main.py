@@ -8,7 +8,7 @@ import signal
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -22,6 +22,7 @@ from steeple.results import fields_of
 from steeple.v1.inference_pb2 import MODEL_KIND_EMBED, MODEL_KIND_GENERATE, MODEL_KIND_RERANK
 from steeple.v1.scheduler_pb2 import AnnounceRequest, Model
 from worker_svc.encoders.recognition import model_kind
+from worker_svc.host.followers import skipping_teardown
 from worker_svc.host.resources import usable_cores
 from worker_svc.host.spyre import prepare_process
 from worker_svc.kv.kept_cache import KeptCache
@@ -43,6 +44,16 @@ WARM_UP_NOTE = "the first start on a machine compiles kernels"
 
 
 def serve(settings: WorkerSettings) -> None:
+    with skipping_teardown() if _has_leader(settings) else nullcontext():
+        _load_and_serve(settings)
+
+
+def _has_leader(settings: WorkerSettings) -> bool:
+    """Spyre's device starts ranks of its own, and fms shards the model for them."""
+    return settings.tensor_parallel_size > 1 and not settings.device.startswith("spyre")
+
+
+def _load_and_serve(settings: WorkerSettings) -> None:
     started = time.monotonic()
     # While it loads there is nothing to drain, and a container's first process would ignore the signal.
     # An exception would wait for a download's threads.
@@ -143,8 +154,7 @@ def _load_generator(
     settings = adapters.settings if adapters else settings
     vision = _announce_vision(open_vision(settings, checkpoint), model)  # Before the KV pool takes what is left.
     images = ImageDemand(vision.depth, vision.bytes_per_token, vision.peak_bytes) if vision else NO_IMAGES
-    has_leader = settings.tensor_parallel_size > 1 and not settings.device.startswith("spyre")  # fms shards for Spyre.
-    device = (open_leader if has_leader else open_device)(settings, checkpoint, draft, images)
+    device = (open_leader if _has_leader(settings) else open_device)(settings, checkpoint, draft, images)
     checkpoint.check_unchanged()
     registry = adapters.registry(device.pack_adapter) if adapters and isinstance(device, LoraDevice) else None
     device.limits.speculates = drafts is not None

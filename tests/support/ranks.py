@@ -7,7 +7,6 @@ from functools import partial
 from unittest.mock import patch
 
 import torch
-import torch.distributed as dist
 
 from tests.support.engine import image_demand
 from worker_svc.adapters.sharding import AdapterShard
@@ -25,21 +24,20 @@ TIMEOUT = 300
 class ThreadGroup(Group):
     """Only the rank that has the baton runs, since neither compiling kernels nor Triton's interpreter bears threads."""
 
-    def __init__(self, shard, store, shared, barrier, baton):
-        super().__init__(shard, store)
+    def __init__(self, shard, shared, barrier, baton):
+        super().__init__(shard)
         self._shared, self._barrier, self._baton = shared, barrier, baton
 
     def gather_objects(self, value):
         with self._waiting():
-            return super().gather_objects(value)
+            self._shared[self.shard.rank] = value
+            self._barrier.wait()
+            gathered = list(self._shared)
+            self._barrier.wait()
+        return gathered
 
     def all_gather(self, x):
-        with self._waiting():
-            self._shared[self.shard.rank] = x
-            self._barrier.wait()
-            gathered = torch.stack(self._shared)
-            self._barrier.wait()
-        return gathered.to(x.device)
+        return torch.stack(self.gather_objects(x.clone()))
 
     def all_reduce(self, x):
         return super().all_reduce(x.cpu()).to(x.device)
@@ -67,7 +65,7 @@ class Ranks:
         checkpoint = open_checkpoint(settings)
         self._spec, self._size = checkpoint.spec, size
         self._baton = threading.Lock()
-        group = partial(ThreadGroup, store=dist.HashStore(), shared=[None] * size, baton=self._baton)
+        group = partial(ThreadGroup, shared=[None] * size, baton=self._baton)
         barrier = threading.Barrier(size, timeout=TIMEOUT)
 
         def open_rank(rank):

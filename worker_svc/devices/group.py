@@ -1,18 +1,16 @@
 """The ranks of one worker: how they agree while they start, and their collectives in torch.distributed."""
 
 import os
-import pickle
 from collections.abc import Callable
 from datetime import timedelta
 from functools import reduce
-from itertools import count
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from worker_svc.host.followers import Rendezvous
+from worker_svc.host.followers import LOOPBACK, Rendezvous
 from worker_svc.models.spec import WHOLE, Shard
 
 T = TypeVar("T")
@@ -24,20 +22,14 @@ TIMEOUT = timedelta(minutes=60)
 class Group:
     """Every rank must make the same calls, in the same order. With one rank they cost nothing."""
 
-    def __init__(self, shard: Shard = WHOLE, store: Any = None, process_group: Any = None) -> None:
+    def __init__(self, shard: Shard = WHOLE, rendezvous: Rendezvous | None = None, process_group: Any = None) -> None:
         self.shard = shard
         self.process_group = process_group
-        self._store = store
-        self._rounds = count()
+        self._rendezvous = rendezvous
 
     def gather_objects(self, value: T) -> list[T]:
-        """Each rank's, once all have come this far."""
-        if self.shard == WHOLE:
-            return [value]
-        number = next(self._rounds)
-        keys = [f"objects/{number}/{rank}" for rank in range(self.shard.size)]
-        self._store.set(keys[self.shard.rank], pickle.dumps(value))
-        return [pickle.loads(self._store.get(key)) for key in keys]
+        """Each rank's, once all have come this far. Only while they start."""
+        return self._rendezvous.gather_objects(value) if self._rendezvous else [value]
 
     def decide(self, choose: Callable[[], T]) -> T:
         """Rank 0 chooses for all, once all have come this far."""
@@ -81,18 +73,18 @@ ALONE = Group()
 
 def join_group(shard: Shard, rendezvous: Rendezvous, backend: str) -> Group:
     """All of it stays on the loopback interface. torch's own server would listen on every address."""
-    host, port, listener = rendezvous
-    os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
+    rendezvous.gather_objects(None)  # This wait for the slowest rank heeds signals, and torch's would not.
+    os.environ.update(MASTER_ADDR=LOOPBACK, MASTER_PORT=str(rendezvous.port))
     loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
     for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
         os.environ.setdefault(name, loopback)
     is_master = shard.rank == 0
     store = dist.TCPStore(  # type: ignore[attr-defined]
-        host, port, shard.size, is_master, TIMEOUT, master_listen_fd=listener if is_master else None
+        LOOPBACK, rendezvous.port, shard.size, is_master, TIMEOUT, master_listen_fd=rendezvous.listener
     )
     # With a device, NCCL connects now, and not in the first collective.
     device = torch.device("cuda", 0) if backend == "nccl" else None
     dist.init_process_group(
         backend, timeout=TIMEOUT, world_size=shard.size, rank=shard.rank, store=store, device_id=device
     )
-    return Group(shard, store, dist.group.WORLD)
+    return Group(shard, rendezvous, dist.group.WORLD)

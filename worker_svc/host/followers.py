@@ -12,9 +12,11 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from enum import IntEnum, auto
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple, NoReturn
 
@@ -30,14 +32,17 @@ log = structlog.get_logger()
 LOOPBACK = "127.0.0.1"
 CANNOT_START = 2  # The exit status, as in every service.
 PR_SET_PDEATHSIG = 1
+# For a killed rank to end. One that is stuck in a driver or on a disk may never do so.
+KILL_SECONDS = 1.0
 
 
 class Rendezvous(NamedTuple):
-    """Where the ranks find each other."""
+    """How the ranks find each other, and agree while they start."""
 
-    host: str
-    port: int
-    listener: int  # The socket's file descriptor in rank 0.
+    port: int  # For torch's store, on the loopback interface.
+    listener: int | None  # In rank 0, the file descriptor of that port's socket.
+    # Gives each rank's value, once all have called it. Not through the store, where any local user could plant a pickle.
+    gather_objects: Callable[[Any], list[Any]]
 
 
 class Channel(IntEnum):
@@ -61,9 +66,10 @@ class Followers:
         That makes the object whose methods `send` and `ask` call.
         """
         listener = socket.create_server((LOOPBACK, 0))
-        self.rendezvous = Rendezvous(LOOPBACK, listener.getsockname()[1], listener.detach())
+        self.rendezvous = Rendezvous(listener.getsockname()[1], listener.detach(), self._gather_objects)
         self._children: list[subprocess.Popen[bytes]] = []
         self._channels: dict[int, list[Connection]] = {}
+        self._exit_watchers: dict[int, threading.Thread] = {}
         self._locks = {(rank, each): threading.Lock() for rank in range(1, len(environments) + 1) for each in Channel}
         self._is_stepping = False
         self._is_closing = False
@@ -71,7 +77,7 @@ class Followers:
         for rank, environment in enumerate(environments, 1):
             self._start(rank, environment)
         self.send(log_level, relays_stderr)
-        self.send(open_rank, self.rendezvous)
+        self.send(open_rank, self.rendezvous.port)
 
     @property
     def ranks(self) -> list[int]:
@@ -80,13 +86,13 @@ class Followers:
     def send(self, *message: Any) -> None:
         """Has all call a method, given by its name and its arguments, and does not wait for them."""
         pickled = pickle.dumps(message)
-        for channels in self._channels.values():
-            channels[Channel.STEPS].send_bytes(pickled)
+        for rank in self._channels:
+            with self._connection(rank, Channel.STEPS) as connection:
+                connection.send_bytes(pickled)
 
     def ask(self, rank: int, channel: Channel, *message: Any) -> Any:
         """For any thread. Returns what the method does, or raises what it does."""
-        connection = self._channels[rank][channel]
-        with self._locks[rank, channel]:
+        with self._locks[rank, channel], self._connection(rank, channel) as connection:
             connection.send_bytes(pickle.dumps(message))
             result, error = _receive(connection)
         if error:
@@ -102,23 +108,39 @@ class Followers:
         finally:
             self._is_stepping = False
 
+    def _gather_objects(self, own: Any) -> list[Any]:
+        values = [own]
+        for rank in self._channels:
+            with self._connection(rank, Channel.STEPS) as connection:
+                values.append(_receive(connection))
+        self.send(*values)
+        return values
+
+    @contextmanager
+    def _connection(self, rank: int, channel: Channel) -> Iterator[Connection]:
+        try:
+            yield self._channels[rank][channel]
+        except (EOFError, ConnectionError):
+            self._exit_watchers[rank].join()  # It reports the loss, and ends this process with the right status.
+            raise
+
     def _start(self, rank: int, environment: Mapping[str, str]) -> None:
         ours, theirs = zip(*(Pipe() for _ in Channel), strict=True)
         files = [end.fileno() for end in theirs]
         child = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from {__name__} import follow; follow({rank}, {files})"],
+            [sys.executable, "-P", "-c", f"from {__name__} import follow; follow({rank}, {os.getpid()}, {files})"],
             stdin=subprocess.DEVNULL,
             stderr=log_stream(),
             pass_fds=files,
             env={**os.environ, **environment},
-            start_new_session=True,  # So that it outlasts a Ctrl-C for as long as rank 0 drains.
+            start_new_session=True,  # The terminal's signals are for rank 0 alone.
         )
         for end in theirs:
             end.close()
         self._children.append(child)
         self._channels[rank] = list(ours)
-        for watch in self._watch_for_exit, self._watch_for_hang:
-            threading.Thread(target=watch, args=(child, rank), daemon=True).start()
+        self._exit_watchers[rank] = _start_thread(self._watch_for_exit, child, rank)
+        _start_thread(self._watch_for_hang, child, rank)
 
     def _close(self) -> None:
         """Before rank 0's sockets go, of which every follower would complain."""
@@ -139,21 +161,43 @@ class Followers:
         if wait_for_hang(child.pid, lambda: self._is_stepping):
             log.error("rank_hung", rank=rank)
             child.kill()
+            time.sleep(KILL_SECONDS)
+            self._close()
+            exit_at_once(1)
 
 
-def follow(rank: int, files: list[int]) -> NoReturn:
-    """A follower's main function."""
+@contextmanager
+def skipping_teardown() -> Iterator[None]:
+    """For all that rank 0 does. The process then ends after its exit handlers, and runs no destructor.
+
+    NCCL's destructor waits until every CUDA graph with a collective is destroyed, and CUDA's for any queued collective,
+    whose other ranks are gone by then.
+    """
+    status = 1
+    atexit.register(lambda: exit_at_once(status))  # Handlers that are registered later run earlier.
+    try:
+        yield
+    except StartupError:
+        status = CANNOT_START
+        raise
+    status = 0
+
+
+def follow(rank: int, leader: int, files: list[int]) -> NoReturn:
+    """A follower's main function. It is told rank 0's process id, since its parent may have changed already."""
+    for number in signal.SIGTERM, signal.SIGINT:  # systemd and Slurm signal every process, and rank 0 then drains.
+        signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":  # Even if it is frozen when rank 0 ends.
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    threading.Thread(target=_end_with_leader, args=(os.getppid(),), daemon=True).start()
+    _start_thread(_end_with_leader, leader)
     steps: Connection = Connection(files[Channel.STEPS])
     log_level, relays_stderr = _next_message(steps)
     configure_logging("worker", log_level, capture_stderr=relays_stderr, rank=rank)
     try:
-        open_rank, rendezvous = _next_message(steps)
-        target = open_rank(rank, rendezvous)
+        open_rank, port = _next_message(steps)
+        target = open_rank(rank, Rendezvous(port, None, partial(_gather_through_leader, steps)))
         for channel in Channel.BLOCKS, Channel.ADAPTERS:
-            threading.Thread(target=_answer, args=(Connection(files[channel]), target), daemon=True).start()
+            _start_thread(_answer, Connection(files[channel]), target)
         while True:
             method, *arguments = _next_message(steps)
             getattr(target, method)(*arguments)
@@ -165,6 +209,11 @@ def follow(rank: int, files: list[int]) -> NoReturn:
         exit_at_once(1)  # An orderly exit could wait for the other ranks.
 
 
+def _gather_through_leader(connection: Connection, own: Any) -> list[Any]:
+    _reply(connection, own)
+    return list(_next_message(connection))
+
+
 def _answer(connection: Connection, target: object) -> NoReturn:
     reply: tuple[Any, Exception | None]
     while True:
@@ -173,7 +222,7 @@ def _answer(connection: Connection, target: object) -> NoReturn:
             reply = getattr(target, method)(*arguments), None
         except Exception as error:  # Rank 0 decides what it means.
             reply = None, error
-        connection.send_bytes(pickle.dumps(reply))
+        _reply(connection, reply)
 
 
 def _end_with_leader(leader: int) -> NoReturn:
@@ -182,6 +231,17 @@ def _end_with_leader(leader: int) -> NoReturn:
         with suppress(psutil.NoSuchProcess):
             psutil.Process(leader).kill()
     exit_at_once(0)
+
+
+def _start_thread(function: Callable[..., object], *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(target=function, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def _reply(connection: Connection, message: Any) -> None:
+    with suppress(ConnectionError):  # Rank 0 has ended, which the next read finds too.
+        connection.send_bytes(pickle.dumps(message))
 
 
 def _next_message(connection: Connection) -> Any:

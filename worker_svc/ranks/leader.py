@@ -70,10 +70,11 @@ class Leader:
 
     def forward(self, batch: Batch) -> Tensor:
         adapters = cast(tuple[_ShardedAdapter | None, ...], batch.adapters or ())
+        relayed = _for_followers(batch)  # It may wait for the GPU, and meanwhile an idle follower has not hung.
         with self._followers.stepping():
             while self._released:
                 self._followers.send("release_adapter", self._released.popleft())
-            self._followers.send("forward", _for_followers(batch), [each and each.number for each in adapters])
+            self._followers.send("forward", relayed, [each and each.number for each in adapters])
             return self._own.forward(replace(batch, adapters=tuple(each and each.own for each in adapters) or None))
 
     def pack_adapter(self, weights: LoraWeights) -> Adapter:
