@@ -10,7 +10,7 @@ from tests.e2e.test_failover import Streams
 from tests.support.adapters import read_adapter, write_adapter
 from tests.support.checkpoints import assert_greedy, ids, write_checkpoint
 from tests.support.engine import load
-from tests.support.stack import Stack, eventually
+from tests.support.stack import Stack, eventually, has_ended
 from tests.support.tenants import call
 from worker_svc.devices.timing import lone_row
 from worker_svc.host.cache_folder import cache_root
@@ -48,13 +48,6 @@ def fleet(tmp_path_factory):
 def ranks_of(worker):
     leader = psutil.Process(worker.process.pid)
     return [leader, *leader.children()]
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_ranks_give_transformers_tokens_and_listen_only_on_loopback(fleet):
@@ -105,14 +98,18 @@ def test_a_lost_rank_takes_its_worker_down_and_no_token_is_lost(fleet, number):
     assert victim.process.wait(20) == 1
     assert victim.events("rank_lost")[-1]["rank"] == 1
     assert bool(victim.events("rank_hung")) == (number == signal.SIGSTOP)
-    eventually(lambda: all(map(has_ended, ranks)), 20)
+    eventually(lambda: all(has_ended(rank.pid) for rank in ranks), 20)
 
 
-def test_a_frozen_follower_ends_with_rank_0(fleet):
-    leader, follower = ranks_of(fleet.workers[1])
-    follower.suspend()
-    leader.kill()
-    eventually(lambda: has_ended(follower), 20)
+def test_sigterm_to_every_rank_drains_the_worker(fleet):
+    """There is no other worker by now, so the streams could not move."""
+    ranks = ranks_of(fleet.workers[1])
+    streams = Streams(fleet.sdk, CALLS)
+    for rank in reversed(ranks):
+        rank.terminate()
+    assert [len(each.token_ids) for each in streams.results()] == [200] * len(CALLS)
+    assert fleet.workers[1].process.wait(20) == 0
+    eventually(lambda: all(has_ended(rank.pid) for rank in ranks), 20)
 
 
 def test_portable_ranks_use_gloo_and_end_when_rank_0_freezes(stack, tiny):
@@ -123,4 +120,4 @@ def test_portable_ranks_use_gloo_and_end_when_rank_0_freezes(stack, tiny):
         assert_greedy(tiny, prompt, client.generate(prompt, max_tokens=8, **GREEDY).token_ids)
     ranks = ranks_of(worker)
     ranks[0].suspend()
-    eventually(lambda: all(map(has_ended, ranks)), 30)
+    eventually(lambda: all(has_ended(rank.pid) for rank in ranks), 30)

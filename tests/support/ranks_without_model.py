@@ -5,7 +5,6 @@ import time
 from functools import partial
 from importlib import import_module
 
-import psutil
 import structlog
 
 from steeple.common.logs import configure_logging, exit_at_once
@@ -15,13 +14,6 @@ from worker_svc.host import followers, liveness
 log = structlog.get_logger()
 
 FOREVER = 60
-
-
-def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 class HangsInItsDestructor:
@@ -59,7 +51,7 @@ def lead(scenario):
 
 if __name__ == "__main__":
     configure_logging("worker", "info", capture_stderr=False)
-    liveness.TICK_SECONDS = 0.01
+    liveness.TICK_SECONDS = 0.05
     followers.KILL_SECONDS = 0.01
     with followers.skipping_teardown():
         lead(sys.argv[1])

@@ -16,6 +16,8 @@ from contextlib import suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
+import psutil
+
 from steeple import Client
 
 ROOT = Path(__file__).parents[2]
@@ -44,6 +46,13 @@ def eventually(condition, timeout=60, pause=0.02):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(pause)
     return result
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def http_get(port, route, host="127.0.0.1"):

@@ -42,7 +42,7 @@ class Group:
         if self.shard == WHOLE:
             return x[None]
         gathered = x.new_empty(self.shard.size, *x.shape)
-        if x.numel():
+        if x.numel():  # Into a list, since the call for one tensor has another name in each version of torch.
             dist.all_gather(list(gathered.unbind()), x.contiguous(), self.process_group)
         else:  # gloo would return at once, and rank 0 must not end a step while another still writes to its cache.
             self.all_gather(x.new_zeros(1))
@@ -78,11 +78,13 @@ def join_group(shard: Shard, rendezvous: Rendezvous, backend: str) -> Group:
     loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
     for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
         os.environ.setdefault(name, loopback)
+    # NCCL would register the memory of the trial's graph with its peers, and that is freed before the pool is allocated.
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     is_master = shard.rank == 0
     store = dist.TCPStore(  # type: ignore[attr-defined]
         LOOPBACK, rendezvous.port, shard.size, is_master, TIMEOUT, master_listen_fd=rendezvous.listener
     )
-    # With a device, NCCL connects now, and not in the first collective.
+    # With a device, NCCL makes its communicator now. It connects an algorithm at its first use, before any capture.
     device = torch.device("cuda", 0) if backend == "nccl" else None
     dist.init_process_group(
         backend, timeout=TIMEOUT, world_size=shard.size, rank=shard.rank, store=store, device_id=device

@@ -6,8 +6,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support.ranks_without_model import has_ended
-from tests.support.stack import ROOT, eventually
+from tests.support.stack import ROOT, eventually, has_ended
 
 
 def start(stack, scenario):
@@ -36,6 +35,14 @@ def test_a_follower_that_cannot_start_says_why_and_the_worker_exits_with_2(stack
 
 def test_a_follower_ends_if_rank_0_did_before_it_was_up(stack):
     leader = start(stack, "dies_at_once")
+    eventually(lambda: has_ended(follower_of(leader)), 20)
+
+
+def test_a_frozen_follower_ends_with_rank_0(stack):
+    leader = start(stack, "follower_never_loads")
+    eventually(lambda: leader.events("loading"), 20)
+    psutil.Process(follower_of(leader)).suspend()
+    leader.kill()
     eventually(lambda: has_ended(follower_of(leader)), 20)
 
 

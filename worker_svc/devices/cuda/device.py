@@ -20,7 +20,7 @@ from worker_svc.devices.cuda.attention import allocate_layer
 from worker_svc.devices.cuda.gpu import Gpu
 from worker_svc.devices.cuda.layout import Layout
 from worker_svc.devices.cuda.lora import LoraSlots, SlotShape
-from worker_svc.devices.cuda.memory import GRAPHS_BYTES, Memory, does_not_fit, gibibytes, pool_sizes, room, weight_bytes
+from worker_svc.devices.cuda.memory import GRAPHS_BYTES, NCCL_BYTES, Memory, does_not_fit, gibibytes, pool_sizes, room, weight_bytes
 from worker_svc.devices.cuda.ops import CudaOps
 from worker_svc.devices.group import ALONE, Group
 from worker_svc.devices.pool import NO_IMAGES, CacheDemand, CachePlan, ImageDemand, Room, choose_state_sizes
@@ -170,6 +170,8 @@ class CudaDevice:
     def _plan_cache(self, memory: Memory, draft: Checkpoint | None, images: ImageDemand) -> CachePlan:
         spec = self._spec
         dtype = self.precision.cache_dtype
+        if spec.shard.size > 1:
+            memory = memory.after_taking(NCCL_BYTES)
         if draft:  # Its buffers and graphs get an allowance too.
             memory = memory.after_taking(weight_bytes(draft, dtype) + 3 * GRAPHS_BYTES)
         image_tokens = images.cache_tokens(room(self._settings, memory))

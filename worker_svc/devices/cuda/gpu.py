@@ -48,7 +48,7 @@ def require_gpu() -> None:
 
 
 def share_gpus(num_ranks: int) -> list[dict[str, str]]:
-    """Each rank's environment, which makes its own GPU the first. It sees the others too, as NCCL needs."""
+    """Each rank's environment, which makes its own GPU the first. NCCL needs the others visible to map their memory."""
     require_gpu()
     count = torch.cuda.device_count()
     if count < num_ranks:
@@ -133,11 +133,11 @@ class Gpu:
         replays: list[Callable[[], object]] = []
         torch.cuda.synchronize()
         for run in passes:
-            # Compiling a kernel and setting cuBLAS up for this stream must not happen during a capture.
+            # Compiling a kernel, setting cuBLAS up for this stream and connecting NCCL must not happen in a capture.
             with torch.cuda.stream(stream):
                 run()
             graph = torch.cuda.CUDAGraph()
-            # NCCL has threads of its own, whose calls would otherwise spoil the capture.
+            # torch's NCCL watchdog thread still queries the events of that run, which would spoil a global capture.
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 run()
             replays.append(graph.replay)

@@ -18,6 +18,7 @@ from worker_svc.weights.stored import Stored
 # Allowances for what torch does not count. The driver's own figure would include other workers on the GPU.
 CONTEXT_BYTES = 768 << 20
 GRAPHS_BYTES = 512 << 20
+NCCL_BYTES = 1 << 30  # It takes some only once narrow passes are captured, after the pool is sized.
 
 
 class Memory(NamedTuple):
