@@ -189,10 +189,10 @@ def follow(rank: int, leader: int, files: list[int]) -> NoReturn:
         signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":  # Even if it is frozen when rank 0 ends.
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    _start_thread(_end_with_leader, leader)
     steps: Connection = Connection(files[Channel.STEPS])
     log_level, relays_stderr = _next_message(steps)
     configure_logging("worker", log_level, capture_stderr=relays_stderr, rank=rank)
+    _start_thread(_end_with_leader, leader)
     try:
         open_rank, port = _next_message(steps)
         target = open_rank(rank, Rendezvous(port, None, partial(_gather_through_leader, steps)))
