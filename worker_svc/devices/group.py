@@ -78,7 +78,7 @@ def join_group(shard: Shard, rendezvous: Rendezvous, backend: str) -> Group:
     loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
     for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
         os.environ.setdefault(name, loopback)
-    # NCCL would register the memory of the trial's graph with its peers, and that is freed before the pool is allocated.
+    # NCCL would map a graph's buffers into its peers, and those of the trial pass are freed to make room for the pool.
     os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     is_master = shard.rank == 0
     store = dist.TCPStore(  # type: ignore[attr-defined]

@@ -41,7 +41,7 @@ class Rendezvous(NamedTuple):
 
     port: int  # For torch's store, on the loopback interface.
     listener: int | None  # In rank 0, the file descriptor of that port's socket.
-    # Gives each rank's value, once all have called it. Not through the store, where any local user could plant a pickle.
+    # Gives each rank's value, once all have called it. It avoids the store, which any local user can write to.
     gather_objects: Callable[[Any], list[Any]]
 
 

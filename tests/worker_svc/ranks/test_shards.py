@@ -19,6 +19,8 @@ from tests.support.image_prompts import ImagePrompt
 from tests.support.quantized import FORMATS, random_quantized
 from tests.support.quantized_checkpoints import write_gptq
 from tests.support.ranks import Ranks
+from worker_svc.devices.cuda.memory import Memory
+from worker_svc.devices.pool import NO_IMAGES
 from worker_svc.devices.timing import lone_row
 from worker_svc.models.sharding import check_divides, own_columns
 from worker_svc.models.spec import Mlp, Shard
@@ -167,7 +169,7 @@ def test_act_order_is_refused_by_name(tmp_path):
 
 @pytest.mark.triton
 @pytest.mark.parametrize("family", ["olmo-2", "gemma-4-moe"])
-def test_cuda_ranks_match_one_and_take_rank_0s_sampled_token(tmp_path, family):
+def test_cuda_ranks_match_one_take_rank_0s_sampled_token_and_leave_nccl_room(tmp_path, family):
     from tests.support.gpu import any_gpu, cuda
     from worker_svc.devices.cuda.device import CudaDevice
 
@@ -182,3 +184,8 @@ def test_cuda_ranks_match_one_and_take_rank_0s_sampled_token(tmp_path, family):
         leader.feed(torch.tensor([200], dtype=torch.int32))
     batch = lone_row([3, 250, 17, ~0])
     torch.testing.assert_close(two.forward(batch), one.forward(batch), atol=0.03, rtol=0)
+
+    no_room_for_nccl = Memory(total=2 << 30, free=2 << 30, held=0)
+    one._plan_cache(no_room_for_nccl, None, NO_IMAGES)
+    with pytest.raises(StartupError, match=r"this worker has room for 0\.00 GiB"):
+        two.devices[0]._plan_cache(no_room_for_nccl, None, NO_IMAGES)

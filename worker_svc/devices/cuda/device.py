@@ -20,7 +20,16 @@ from worker_svc.devices.cuda.attention import allocate_layer
 from worker_svc.devices.cuda.gpu import Gpu
 from worker_svc.devices.cuda.layout import Layout
 from worker_svc.devices.cuda.lora import LoraSlots, SlotShape
-from worker_svc.devices.cuda.memory import GRAPHS_BYTES, NCCL_BYTES, Memory, does_not_fit, gibibytes, pool_sizes, room, weight_bytes
+from worker_svc.devices.cuda.memory import (
+    GRAPHS_BYTES,
+    NCCL_BYTES,
+    Memory,
+    does_not_fit,
+    gibibytes,
+    pool_sizes,
+    room,
+    weight_bytes,
+)
 from worker_svc.devices.cuda.ops import CudaOps
 from worker_svc.devices.group import ALONE, Group
 from worker_svc.devices.pool import NO_IMAGES, CacheDemand, CachePlan, ImageDemand, Room, choose_state_sizes
