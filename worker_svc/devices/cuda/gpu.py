@@ -137,7 +137,7 @@ class Gpu:
             with torch.cuda.stream(stream):
                 run()
             graph = torch.cuda.CUDAGraph()
-            # torch's NCCL watchdog thread still queries the events of that run, which would spoil a global capture.
+            # NCCL has threads of its own, whose calls would otherwise spoil the capture.
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 run()
             replays.append(graph.replay)
