@@ -26,7 +26,7 @@ class HangsInItsDestructor:
 def open_rank(scenario, rank, rendezvous):
     if scenario == "follower_cannot_start":
         raise StartupError("there is no room")
-    if scenario in ("follower_never_loads", "dies_at_once"):
+    if scenario in ("follower_never_loads", "follower_cannot_be_killed", "dies_at_once"):
         log.info("loading")
         time.sleep(FOREVER)
     rendezvous.gather_objects(rank)

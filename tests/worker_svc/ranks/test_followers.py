@@ -56,6 +56,8 @@ def test_rank_0_heeds_a_signal_while_it_waits_for_a_follower_to_load(stack):
 
 def test_the_worker_does_not_wait_for_a_hung_rank_that_cannot_be_killed(stack):
     leader = start(stack, "follower_cannot_be_killed")
+    eventually(lambda: leader.events("loading"), 20)
     psutil.Process(follower_of(leader)).suspend()
     assert leader.process.wait(20) == 1
     assert leader.events("rank_hung")
+    eventually(lambda: has_ended(follower_of(leader)), 20)
