@@ -39,12 +39,22 @@ def choose_device(settings: WorkerSettings) -> str:
     folder = name.partition("-")[0]
     if folder != "spyre" and settings.max_batch_tkv:
         raise StartupError(f"--max-batch-tkv is for --device spyre and spyre-eager, not {name}")
-    if folder != "cuda" and (settings.gpu_memory_utilization or settings.enforce_eager):
-        flag = "--enforce-eager" if settings.enforce_eager else "--gpu-memory-utilization"
-        raise StartupError(f"{flag} is for --device cuda, not {name}")
+    if folder != "cuda" and (flags := _cuda_flags(settings)):
+        raise StartupError(f"{flags[0]} is for --device cuda, not {name}")
     if folder == "cuda" and settings.cpu_kernels != "auto":
         raise StartupError("--cpu-kernels is for --device cpu, not cuda")
     return name
+
+
+def _cuda_flags(settings: WorkerSettings) -> list[str]:
+    """Those that were given, of the ones that only cuda takes."""
+    is_given = {
+        "--enforce-eager": settings.enforce_eager,
+        "--gpu-memory-utilization": settings.gpu_memory_utilization,
+        "--cuda-kernels": settings.cuda_kernels != "auto",
+        "--quantization fp8": settings.quantization == "fp8",
+    }
+    return [flag for flag in is_given if is_given[flag]]
 
 
 def _best_device() -> str:

@@ -14,6 +14,7 @@ from worker_svc.weights.gguf.search import is_gguf
 
 CLASSIFIER = "ForSequenceClassification"
 GENERATION_FLAGS = (
+    "cuda_kernels",
     "draft_model",
     "generation_config",
     "gpu_memory_utilization",
@@ -55,14 +56,17 @@ def kind_of(files: Files, config: dict[str, Any]) -> ModelKind:
 
 
 def refuse_generation_flags(settings: WorkerSettings) -> None:
-    for name in GENERATION_FLAGS:
-        if getattr(settings, name) != getattr(WorkerSettings, name):
-            flag = f"--{name.replace('_', '-')}"
-            raise StartupError(f"{flag} is for a model that generates, and {settings.model} is an encoder")
+    given = [name for name in GENERATION_FLAGS if getattr(settings, name) != getattr(WorkerSettings, name)]
+    if settings.quantization == "fp8":
+        given.append("quantization fp8")
+    if given:
+        flag = f"--{given[0].replace('_', '-')}"
+        raise StartupError(f"{flag} is for a model that generates, and {settings.model} is an encoder")
 
 
 def beside_generator(settings: WorkerSettings) -> WorkerSettings:
     """An encoder's part of the flags that it shares with a model that generates."""
     defaults = {name: getattr(WorkerSettings, name) for name in GENERATION_FLAGS + SHARED_FLAGS}
     # An encoder is short of arithmetic, not of bandwidth, so int4 would cost it accuracy and gain no speed.
-    return replace(settings, quantization=settings.quantization and "int8", **defaults)
+    quantization = "int8" if settings.quantization in ("int8", "int4") else None
+    return replace(settings, quantization=quantization, **defaults)

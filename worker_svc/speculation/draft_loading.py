@@ -44,6 +44,7 @@ def load_draft_model(settings: WorkerSettings, checkpoint: AnyCheckpoint, large:
     own = replace(own, num_kv_blocks=limits.num_blocks, num_window_blocks=0)
     own = replace(own, lora_modules=(), lora_dir=None)  # The adapters are the large model's.
     own = replace(own, tensor_parallel_size=1)  # It is small, and runs on rank 0 alone.
+    own = replace(own, cuda_kernels="auto")  # The KV pool has left no room for a second copy of its weights.
     return DraftModel(open_device(own, checkpoint), min(model.vocab_size, checkpoint.spec.vocab_size))
 
 

@@ -26,6 +26,7 @@ from worker_svc.vision.gguf import Configs, GgufFamily, ProjectorFile
 from worker_svc.vision.spec import TowerSpec
 from worker_svc.vision.weights import Tensors, checked_tensors, random_tensors
 from worker_svc.weights.files import read_json
+from worker_svc.weights.fp8 import widen_fp8
 from worker_svc.weights.safetensors.schemes import combine, read_scheme
 
 PREPROCESSOR = "preprocessor_config.json"
@@ -65,7 +66,7 @@ def _from_folder(text: Checkpoint) -> tuple[Outline, Tensors]:
     # transformers 4 had one more level in these names.
     tensors = {name.replace("_tower.vision_model.", "_tower."): each for name, each in text.tower_tensors.items()}
     if quantization := text.outer_config.get("quantization_config"):
-        tensors = combine(read_scheme(quantization), tensors, outline.spec.shapes())
+        tensors = widen_fp8(combine(read_scheme(quantization), tensors, outline.spec.shapes()))
     return outline, checked_tensors(outline.spec, tensors, "its checkpoint")
 
 

@@ -7,8 +7,8 @@ from functools import cache, partial
 import torch
 
 from steeple.common.settings import StartupError
-from worker_svc.weights import mxfp4
-from worker_svc.weights.matrix import Weight, take_rows
+from worker_svc.weights import fp8, mxfp4
+from worker_svc.weights.matrix import Weight, as_floats, take_rows
 from worker_svc.weights.rounding import round_matrix
 from worker_svc.weights.stored import Stored
 
@@ -18,6 +18,10 @@ POOL_ROWS = 1021
 
 def random_tensor(name: str, shape: tuple[int, ...], bits: int | None) -> Stored:
     return Stored(shape, "random", partial(_read, name, shape, partial(_pool, bits=bits)), bits)
+
+
+def random_fp8(name: str, shape: tuple[int, ...]) -> Stored:
+    return Stored(shape, fp8.FORMAT, partial(_read, name, shape, _fp8_pool))
 
 
 def random_mxfp4(name: str, shape: tuple[int, ...]) -> Stored:
@@ -37,6 +41,11 @@ def _read(name: str, shape: tuple[int, ...], pool: Callable[[int], Weight], rows
 def _pool(inputs: int, bits: int | None) -> Weight:
     rows = torch.empty(POOL_ROWS, inputs).uniform_(-0.035, 0.035, generator=torch.Generator().manual_seed(0)).bfloat16()
     return round_matrix(rows, bits) if bits else rows
+
+
+@cache
+def _fp8_pool(inputs: int) -> Weight:
+    return fp8.round_to_fp8(as_floats(_pool(inputs, bits=None)))
 
 
 @cache

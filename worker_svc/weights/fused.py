@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from steeple.common.settings import StartupError
-from worker_svc.weights.matrix import Weight, as_floats
+from worker_svc.weights.fp8 import transpose
+from worker_svc.weights.matrix import Weight, as_floats, take_rows
 from worker_svc.weights.stored import ALL, Stored, select_rows, take_range
 
 Shapes = dict[str, tuple[int, ...]]
@@ -76,7 +77,8 @@ def _transposed(stack: Stored) -> Stored:
     def read(rows: slice) -> Weight:
         """The rows are all of one expert."""
         expert, first = divmod(rows.start, outputs)
-        matrix: Tensor = as_floats(stack.read(slice(expert * inputs, (expert + 1) * inputs)))
-        return matrix.T[first : rows.stop - expert * outputs : rows.step].contiguous()
+        matrix = transpose(stack.read(slice(expert * inputs, (expert + 1) * inputs)))
+        own = take_rows(matrix, slice(first, rows.stop - expert * outputs, rows.step))
+        return own.contiguous() if isinstance(own, Tensor) else own
 
     return replace(stack, read=read)

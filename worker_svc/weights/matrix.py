@@ -10,6 +10,7 @@ from torch import Tensor
 INPUT_MULTIPLE = 32
 # The inputs that share the factors of their scales.
 SUPERBLOCK = 256
+FP8 = torch.float8_e4m3fn
 # MXFP4's values are floats of 4 bits. Doubled they are whole numbers, and these are MXFP4_ZERO more than that.
 MXFP4_ZERO = 12
 MXFP4_LEVELS = tuple(MXFP4_ZERO + sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12))
@@ -46,6 +47,7 @@ class Quantized:
     scale_codes: ScaleCodes | None = None
     # Where 4 bits stand for unevenly spaced numbers, each value is first replaced by its entry here, below 128.
     levels: tuple[int, ...] | None = None
+    is_fp8: bool = False  # The values are then the bits of E4M3 floats.
 
     @property
     def shape(self) -> torch.Size:
@@ -57,7 +59,9 @@ class Quantized:
 
     def floats(self) -> Tensor:
         """float32 [outputs, inputs], in the inputs' own order."""
-        values = torch.tensor(self.levels)[self.values.int()] if self.levels else self.values
+        values = self.values.view(FP8) if self.is_fp8 else self.values
+        if self.levels:
+            values = torch.tensor(self.levels)[values.int()]
         weight: Tensor = values.float().unflatten(1, (-1, self.group_size))
         weight.sub_(self.zero).mul_(self.scales[..., None])
         if self.offsets is not None:

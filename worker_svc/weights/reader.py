@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from steeple.common.settings import StartupError
+from worker_svc.weights.fp8 import group_peaks
 from worker_svc.weights.matrix import Weight, as_floats, take_rows
 from worker_svc.weights.stored import ALL, Stored
 
@@ -70,6 +71,8 @@ class WeightReader:
         weight = self.tensors[name].read(rows)
         if isinstance(weight, Tensor):
             return self._cast(name, weight)
+        if weight.is_fp8:  # For its checks. Unlike an integer, such a value can be NaN.
+            self._cast(name, group_peaks(weight))
         if is_finite(weight.scales) and (weight.offsets is None or is_finite(weight.offsets)):
             return weight
         raise _damaged(name)

@@ -1,4 +1,4 @@
-"""`--quantization`: rounds floats to integers while they load, in groups of 32 with one scale each."""
+"""`--quantization int8` and `int4`: rounds floats to integers while they load, in groups of 32 with one scale each."""
 
 import torch
 from torch import Tensor
@@ -16,9 +16,14 @@ REACHES = (32, 31, 30)
 CHUNK_GROUPS = 8192
 
 
+def can_be_rounded(shape: tuple[int, ...]) -> bool:
+    """Vectors stay floats, and so does a matrix whose rows cannot be cut into groups."""
+    return len(shape) == 2 and shape[1] % GROUP == 0
+
+
 def choose_bits(scheme: str, shapes: dict[str, tuple[int, ...]], head: str | None) -> dict[str, int]:
-    """By name. Vectors stay floats, and so does a matrix whose rows cannot be cut into groups."""
-    matrices = [name for name, shape in shapes.items() if len(shape) == 2 and shape[1] % GROUP == 0]
+    """By name, for those that can be rounded."""
+    matrices = [name for name, shape in shapes.items() if can_be_rounded(shape)]
     return {name: HEAD_BITS[scheme] if name == head else BITS[scheme] for name in matrices}
 
 

@@ -27,7 +27,7 @@ class Stored:
     format: str  # As its users call it: BF16, Q4_K, GPTQ.
     # Takes a slice of the rows. With more than two dimensions, as experts have, it reads as one tall matrix.
     read: Callable[[Any], Weight]
-    bits: int | None = None  # Of its integer values. None if it is read as floats.
+    bits: int | None = None  # Of its integer values. None for floats, and FP8 counts as those.
 
 
 def take_range(whole: Stored, rows: range, row_shape: tuple[int, ...]) -> Stored:

@@ -18,6 +18,7 @@ from worker_svc.adapters.targets import lora_targets
 from worker_svc.devices import CacheView
 from worker_svc.devices.cuda.attention import allocate_layer
 from worker_svc.devices.cuda.gpu import Gpu
+from worker_svc.devices.cuda.kernel_choice import choose_by_timing, use_scaled_mm
 from worker_svc.devices.cuda.layout import Layout
 from worker_svc.devices.cuda.lora import LoraSlots, SlotShape
 from worker_svc.devices.cuda.memory import GRAPHS_BYTES, Memory, does_not_fit, gibibytes, pool_sizes, room, weight_bytes
@@ -90,7 +91,8 @@ class CudaDevice:
                 group,
             )
             with loading_weights(dtype, checkpoint.dummy):
-                self._decoder = Decoder(checkpoint, self.ops, dtype, self.limits.max_model_len)
+                self._decoder = Decoder(checkpoint.with_packed_fp8(), self.ops, dtype, self.limits.max_model_len)
+            self._choose_kernels(dtype, checkpoint.rounding == "fp8", group)
             self._allocate_pool(draft, images, group)
             self._passes = self._prepare(self.ops.inputs.layouts)
         except torch.OutOfMemoryError:
@@ -125,6 +127,8 @@ class CudaDevice:
     def view_cache(self) -> CacheView:
         arrays = arrays_by_pool(self._spec, self.cache, bool(self.limits.num_window_blocks))
         kernels = f"cuda {self._gpu.name} triton {version('triton')}"
+        if self._settings.cuda_kernels == "timed":
+            kernels += " timed"
         return CacheView(arrays, kernels, self._gpu.copying, self._gpu.wait_for_steps)
 
     def _allocate_loras(self, checkpoint: Checkpoint, dtype: torch.dtype, weights: int) -> LoraSlots:
@@ -141,16 +145,28 @@ class CudaDevice:
         log.info("lora_slots", max_loras=count, max_lora_rank=rank, megabytes=size >> 20)
         return LoraSlots(shape, count, dtype, self._gpu)
 
+    def _choose_kernels(self, dtype: torch.dtype, rounds_activations: bool, group: Group) -> None:
+        matrices = self.ops.packed_matrices
+        if rounds_activations:
+            use_scaled_mm(matrices, self._gpu, group)
+        if self._settings.cuda_kernels == "timed":
+            self._allocate_cache([1], StateSizes())
+            self._decoder.forward(self.ops.inputs.layouts[-1], self.cache)  # Each matrix learns its widest batch.
+            choose_by_timing(matrices, dtype, self._settings, self._gpu, group)
+
+    def _allocate_cache(self, pools: Sequence[int], states: StateSizes) -> None:
+        device = self._gpu.device
+        allocate = partial(allocate_layer, dtype=self.precision.cache_dtype, device=device)
+        zeros = partial(torch.zeros, dtype=torch.float32, device=device)
+        self.cache = allocate_cache(self._spec, allocate, *pools)
+        self.cache.states = allocate_states(self._spec, zeros, states)
+
     def _allocate_pool(self, draft: Checkpoint | None, images: ImageDemand, group: Group) -> None:
         """Sizes the pool from what is free after a trial of the widest pass and the costliest sampling."""
         gpu = self._gpu
         spec = self._spec
         limits = self.limits
-        dtype = self.precision.cache_dtype
-        allocate = partial(allocate_layer, dtype=dtype, device=gpu.device)
-        zeros = partial(torch.zeros, dtype=torch.float32, device=gpu.device)
-        self.cache = allocate_cache(spec, allocate, 1)
-        self.cache.states = allocate_states(spec, zeros, StateSizes())
+        self._allocate_cache([1], StateSizes())
         gpu.release_unused()
         trial = self._prepare(self.ops.inputs.layouts[-1:])
         logits = self.ops.logits_buffer[: limits.max_num_seqs].clone()
@@ -163,8 +179,7 @@ class CudaDevice:
         gpu.release_unused()
         plan = group.decide(partial(self._plan_cache, memory, draft, images))
         limits.MergeFrom(plan.limits(spec))
-        self.cache = allocate_cache(spec, allocate, *plan.pools)
-        self.cache.states = allocate_states(spec, zeros, plan.states)
+        self._allocate_cache(plan.pools, plan.states)
         log.info("kv_pool", gpu=gpu.name, **plan.pools._asdict(), megabytes=plan.num_bytes >> 20)
 
     def _plan_cache(self, memory: Memory, draft: Checkpoint | None, images: ImageDemand) -> CachePlan:

@@ -4,6 +4,7 @@ import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -13,6 +14,10 @@ from steeple.common.settings import StartupError
 from worker_svc.devices.cuda.memory import Memory
 
 MIN_CAPABILITY = (8, 0)
+FP8_MATMUL_CAPABILITY = (8, 9)
+# A timing is the best of some replays of a graph that makes its call this often.
+TIMED_REPLAYS = 3
+TIMED_CALLS = 8
 # An H100 has more shared memory than this, and gets larger tiles. All other tiles fit in the 99 KiB of capability 8.6.
 LARGE_SHARED_BYTES = 200 << 10
 # It exists wherever a GPU is attached, in a container too.
@@ -86,6 +91,8 @@ class Gpu:
         self.name: str = properties.name
         self.num_processors: int = properties.multi_processor_count
         self.has_large_shared_memory: bool = properties.shared_memory_per_multiprocessor >= LARGE_SHARED_BYTES
+        self.has_fp8_matmul: bool = (properties.major, properties.minor) >= FP8_MATMUL_CAPABILITY
+        self._l2_bytes: int = properties.L2_cache_size
         if (properties.major, properties.minor) < MIN_CAPABILITY:
             found = f"the {self.name} has {properties.major}.{properties.minor}"
             raise StartupError(f"--device cuda needs compute capability 8.0 or later, and {found}; use --device cpu")
@@ -143,3 +150,24 @@ class Gpu:
             replays.append(graph.replay)
         torch.cuda.synchronize()
         return replays
+
+    def time(self, call: Callable[[], object]) -> float:
+        """Its seconds as a step would take them: inside a graph, and with its weights not in the L2 cache."""
+        evict = torch.zeros(2 * self._l2_bytes // torch.float32.itemsize, device=self.device).sum
+        with_call = self._time_graph([evict, call] * TIMED_CALLS)
+        without = self._time_graph([evict] * TIMED_CALLS)
+        return max(0.0, with_call - without) / TIMED_CALLS
+
+    def _time_graph(self, calls: Sequence[Callable[[], object]]) -> float:
+        def run() -> None:
+            for call in calls:
+                call()
+
+        (replay,) = self.capture([run])
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(TIMED_REPLAYS + 1)]
+        for event in events:
+            replay()
+            event.record()
+        events[-1].synchronize()
+        milliseconds: float = min(start.elapsed_time(end) for start, end in pairwise(events))
+        return milliseconds / 1000

@@ -11,6 +11,7 @@ from worker_svc.devices.pool import CacheDemand, Pools, Room, choose_pool_sizes
 from worker_svc.models.checkpoint import Checkpoint
 from worker_svc.models.spec import Attention
 from worker_svc.settings import GPU_MEMORY_UTILIZATION, WorkerSettings
+from worker_svc.weights import fp8
 from worker_svc.weights.matrix import Quantized
 from worker_svc.weights.reader import SLAB_ROW_MULTIPLE
 from worker_svc.weights.stored import Stored
@@ -51,7 +52,7 @@ def does_not_fit(what: str, settings: WorkerSettings, memory: Memory) -> Startup
 
 def weight_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
     """Of the matrices, as the GPU holds them."""
-    tensors = checkpoint.reader(dtype).tensors
+    tensors = checkpoint.with_packed_fp8().reader(dtype).tensors
     matrices = [tensor for tensor in tensors.values() if len(tensor.shape) == 2]
     for index, layer in enumerate(checkpoint.spec.layers):
         mixer = layer.mixer
@@ -66,7 +67,7 @@ def weight_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
 def _matrix_bytes(matrix: Stored, dtype: torch.dtype) -> int:
     outputs, inputs = matrix.shape
     # A few rows show how a quantized matrix is grouped.
-    sample = matrix.read(slice(0, SLAB_ROW_MULTIPLE)) if matrix.bits else None
+    sample = matrix.read(slice(0, SLAB_ROW_MULTIPLE)) if matrix.bits or matrix.format == fp8.FORMAT else None
     if isinstance(sample, Quantized):
         return outputs * packed_format(sample).row_bytes(inputs)
     return outputs * inputs * dtype.itemsize

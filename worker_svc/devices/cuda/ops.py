@@ -56,6 +56,7 @@ class CudaOps:
         self._dtype = dtype
         self._device = gpu.device
         self._gpu = gpu
+        self.packed_matrices: list[PackedMatrix] = []  # All that `matrix` has made, for choosing their kernels.
         geometries = dict.fromkeys(mixer.geometry for mixer in spec.attentions)
         self._attention = {geometry: PagedAttention(geometry, spec.norm_eps, gpu) for geometry in geometries}
         tilings = {geometry: attention.tiling for geometry, attention in self._attention.items()}
@@ -72,7 +73,8 @@ class CudaOps:
         parts: list[FloatMatrix | PackedMatrix] = []
         for kind, slabs in segments(weights):
             if isinstance(kind, Format):
-                parts.append(PackedMatrix(slabs, self._device, self._gpu.num_processors))
+                self.packed_matrices.append(PackedMatrix(slabs, self._device, self._gpu.num_processors))
+                parts.append(self.packed_matrices[-1])
             else:
                 parts.append(FloatMatrix(map(self._floats, slabs)))
         return Matrix(parts, None if bias is None else self._floats(bias))

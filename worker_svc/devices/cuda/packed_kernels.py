@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from worker_svc.devices.cuda import packing
+from worker_svc.devices.cuda import e4m3, packing
 
 SPAN = tl.constexpr(packing.SPAN)
 
@@ -145,7 +145,30 @@ def _widen(
         bits = (tl.load(values + first_span * (SPAN // 2) + tl.arange(0, SPAN)[None, :]) >> (4 * HALF)) & 15
     else:
         bits = tl.load(values + (first_span + HALF) * SPAN + tl.arange(0, SPAN)[None, :])
-    if ZERO is None:
+    if GROUP is None:
+        floats = e4m3.decode(bits, factor)
+    else:
+        groups = (first_span + HALF) * (SPAN // GROUP) + tl.arange(0, SPAN // GROUP)[None, :]
+        floats = _scale_groups(bits, scales, offsets, factor, groups, HEIGHT, BITS, ZERO, GROUP)
+    return floats
+
+
+@triton.jit
+def _scale_groups(
+    bits: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    factor: tl.tensor,
+    groups: tl.tensor,
+    HEIGHT: tl.constexpr,
+    BITS: tl.constexpr,
+    ZERO: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    if ZERO is None and BITS == 8:
+        floats = e4m3.decode(bits, 1.0)
+        unit = factor
+    elif ZERO is None:
         # MXFP4's sign, exponent and mantissa, moved to their places in a float16, give its value over 2 ** 14.
         # The scales are those of doubled values.
         wide = bits.to(tl.uint16)
@@ -155,7 +178,6 @@ def _widen(
         # An integer in the low bits of the float 2 ** 23 is added to it. The conversion instruction is 8 times as slow.
         floats = (bits.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (2**23 + ZERO)
         unit = factor
-    groups = (first_span + HALF) * (SPAN // GROUP) + tl.arange(0, SPAN // GROUP)[None, :]
     floats = tl.reshape(floats, (HEIGHT, SPAN // GROUP, GROUP)) * (tl.load(scales + groups) * unit)[:, :, None]
     if offsets is not None:
         floats += (tl.load(offsets + groups) * factor)[:, :, None]

@@ -18,12 +18,12 @@ from worker_svc.models.names import Names
 from worker_svc.models.sharding import shard_spec
 from worker_svc.models.sharding.cuts import shard_tensors
 from worker_svc.models.spec import WHOLE, ModelSpec, Shard
-from worker_svc.weights import mxfp4
-from worker_svc.weights.dummy import random_tensor
+from worker_svc.weights import fp8, mxfp4
+from worker_svc.weights.dummy import random_fp8, random_tensor
 from worker_svc.weights.file_hashes import WeightFile, hash_files
 from worker_svc.weights.gguf.file import Metadata
 from worker_svc.weights.reader import WeightReader
-from worker_svc.weights.rounding import choose_bits, rounded_tensor
+from worker_svc.weights.rounding import BITS, can_be_rounded, choose_bits, rounded_tensor
 from worker_svc.weights.stored import Stored
 
 T = TypeVar("T")
@@ -47,6 +47,7 @@ class Checkpoint:
     outer_config: dict[str, Any] = field(default_factory=dict)
     tower_tensors: dict[str, Stored] = field(default_factory=dict)
     shard: Shard = WHOLE  # The part of the model that `spec` describes and `reader` reads.
+    keeps_fp8: bool = False  # Otherwise `reader` widens the FP8 that is stored.
 
     @cached_property
     def fingerprint(self) -> str:
@@ -92,6 +93,9 @@ class Checkpoint:
     def sharded(self, shard: Shard) -> "Checkpoint":
         return replace(self, shard=shard)
 
+    def with_packed_fp8(self) -> "Checkpoint":
+        return replace(self, keeps_fp8=True)
+
     def derive(self, kind: str, inputs: tuple[object, ...], make: Callable[["Checkpoint"], T]) -> T:
         """What `make` gives. A `CachedCheckpoint` keeps that for the next start."""
         return make(self)
@@ -107,13 +111,17 @@ class Checkpoint:
         exact = tuple(f".{module}.weight" for module in self.names.unrounded)
         roundable = {name: shape for name, shape in self.expected_shapes().items() if not name.endswith(exact)}
         tensors = self._tensors_to_load(roundable, f"{head}.weight")
+        if self.rounding == "fp8":
+            tensors |= self._rounded_to_fp8({name: tensors[name] for name in roundable})
+        elif not self.keeps_fp8:
+            tensors = fp8.widen_fp8(tensors)
         if self.shard != WHOLE:
             tensors = shard_tensors(tensors, self._whole_spec, self.names, self.shard)
         return WeightReader(tensors, dtype)
 
     def _tensors_to_load(self, roundable: dict[str, tuple[int, ...]], head: str | None = None) -> dict[str, Stored]:
-        """The stored ones, or random ones. --quantization rounds the float matrices among `roundable`."""
-        bits = choose_bits(self.rounding, roundable, head) if self.rounding else {}
+        """The stored ones, or random ones. int8 and int4 round the float matrices among `roundable`."""
+        bits = choose_bits(self.rounding, roundable, head) if self.rounding in BITS else {}
         if self.dummy:
             tensors = {
                 name: random_tensor(name, shape, bits.get(name)) for name, shape in self.expected_shapes().items()
@@ -121,6 +129,16 @@ class Checkpoint:
         else:
             tensors = self.tensors | {name: rounded_tensor(self.tensors[name], bits[name]) for name in bits}
         return tensors | {name: tensor for name, tensor in self.tensors.items() if tensor.bits}
+
+    def _rounded_to_fp8(self, roundable: dict[str, Stored]) -> dict[str, Stored]:
+        """The layers' float matrices. The embedding and the head stay floats, as in published FP8 checkpoints."""
+        in_layers = self.names.layer.partition("{")[0]
+        rounded = {}
+        for name, tensor in roundable.items():
+            is_float = not tensor.bits and tensor.format != fp8.FORMAT
+            if is_float and name.startswith(in_layers) and can_be_rounded(tensor.shape):
+                rounded[name] = random_fp8(name, tensor.shape) if self.dummy else fp8.rounded_to_fp8(tensor)
+        return rounded
 
 
 def choose_dtype(asked: str, stored: torch.dtype | None) -> torch.dtype:
@@ -131,7 +149,7 @@ def choose_dtype(asked: str, stored: torch.dtype | None) -> torch.dtype:
 
 
 def with_rounding(checkpoint: Checkpoint, rounding: str) -> Checkpoint:
-    # FP8 is read as floats, so it can be rounded like them. MXFP4 leaves all but the experts as floats.
+    # FP8 can be rounded like other floats. MXFP4 leaves all but the experts as floats.
     if any(tensor.bits and tensor.format != mxfp4.FORMAT for tensor in checkpoint.tensors.values()):
         raise StartupError(f"--quantization is for floats, and this model is quantized: {checkpoint.quantization}")
     return replace(checkpoint, quantization=f"--quantization {rounding}", rounding=rounding)

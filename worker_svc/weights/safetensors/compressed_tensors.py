@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from steeple.common.settings import StartupError
+from worker_svc.weights import fp8
 from worker_svc.weights.matrix import Weight
 from worker_svc.weights.safetensors.groups import PACKED_BITS, Grouping, Module, unpack, words_for
 from worker_svc.weights.stored import ALL, Stored
@@ -70,12 +71,12 @@ class CompressedTensors:
             stored = read_values(rows)
             scales = read_scales(...).view(shapes[0])[of_row]
             if scheme.is_float:
-                return stored.float() * scales.float()[:, grouping.of_input]
+                return grouping.fp8_weight(stored, scales)
             values = unpack(stored, bits)[:, :inputs] if is_packed else _unsigned(stored, bits)
             return grouping.weight(values, bits, scales, read_zeros()[of_row] if read_zeros else None)
 
         if scheme.is_float:
-            return Stored((outputs, inputs), "FP8", read)
+            return Stored((outputs, inputs), fp8.FORMAT, read)
         return Stored((outputs, inputs), f"int{bits}", read, bits if grouping.suits_devices else None)
 
     def _scheme_of(self, module: Module, outputs: int, inputs: int) -> _Scheme:

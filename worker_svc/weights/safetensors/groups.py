@@ -1,7 +1,7 @@
-"""What GPTQ, AWQ and compressed-tensors share: integers packed into words, and a scale for each group of inputs."""
+"""What the quantized formats share: integers packed into words, and a scale for each group of inputs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import gcd
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from steeple.common.settings import StartupError
+from worker_svc.weights.fp8 import fp8_matrix
 from worker_svc.weights.matrix import Quantized, Weight
 from worker_svc.weights.stored import ALL, Stored
 
@@ -89,6 +90,10 @@ class Grouping:
         common = gcd(*self.of_input.bincount().tolist())
         return common if common % 32 == 0 else gcd(common, 16)
 
+    @cached_property
+    def of_run(self) -> Tensor:
+        return self.of_input.sort().values[:: self.run]
+
     @property
     def suits_devices(self) -> bool:
         return len(self.of_input) % 32 == 0 and self.run % 16 == 0
@@ -96,13 +101,18 @@ class Grouping:
     def weight(self, values: Tensor, bits: int, scales: Tensor, zeros: Tensor | None) -> Weight:
         """(values - zeros) * scales, where no zeros mean the middle of the values' range."""
         middle = 2 ** (bits - 1)
-        of_run = self.of_input.sort().values[:: self.run]
-        scales = scales.float()[:, of_run]
+        scales = scales.float()[:, self.of_run]
         offsets = None
         if zeros is not None and (zeros != middle).any():
-            offsets = (middle - zeros.float()[:, of_run]) * scales
-        values = values.contiguous() if self.order is None else values.index_select(1, self.order)
-        weight = Quantized(values, bits, middle, scales, offsets, self.order)
+            offsets = (middle - zeros.float()[:, self.of_run]) * scales
+        return self._for_devices(Quantized(values, bits, middle, scales, offsets))
+
+    def fp8_weight(self, values: Tensor, scales: Tensor) -> Weight:
+        return self._for_devices(fp8_matrix(values, scales.float()[:, self.of_run]))
+
+    def _for_devices(self, unordered: Quantized) -> Weight:
+        values = unordered.values.contiguous() if self.order is None else unordered.values.index_select(1, self.order)
+        weight = replace(unordered, values=values, order=self.order)
         return weight if self.suits_devices else weight.floats()
 
 

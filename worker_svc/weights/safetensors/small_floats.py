@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from steeple.common.settings import StartupError
-from worker_svc.weights import mxfp4
+from worker_svc.weights import fp8, mxfp4
 from worker_svc.weights.matrix import Weight
-from worker_svc.weights.safetensors.groups import Module
+from worker_svc.weights.safetensors.groups import Grouping, Module
 from worker_svc.weights.stored import Stored
 
 _SCALE_FORMATS = ("F32", "BF16", "F16", "F8_E8M0")
@@ -18,7 +18,7 @@ _SCALE_FORMATS = ("F32", "BF16", "F16", "F8_E8M0")
 class Fp8:
     """Despite its name, weight_scale_inv multiplies the values, as weight_scale does."""
 
-    name = "FP8"
+    name = fp8.FORMAT
 
     def __init__(self, config: dict[str, Any]) -> None:
         self._block = block = config.get("weight_block_size")
@@ -39,10 +39,11 @@ class Fp8:
         grid = -(-outputs // height), -(-inputs // width)
         flat = [] if self._block else [grid[:1], ()]
         read_scales = module.take(part, grid, *flat, formats=_SCALE_FORMATS)
+        grouping = Grouping.consecutive(inputs, min(width, inputs))
 
         def read(rows: slice) -> Weight:
             scales = read_scales(...).float().view(grid)[torch.arange(outputs)[rows] // height]
-            return read_values(rows).float() * scales.repeat_interleave(min(width, inputs), dim=1)[:, :inputs]
+            return grouping.fp8_weight(read_values(rows), scales)
 
         return Stored((outputs, inputs), self.name, read)
 

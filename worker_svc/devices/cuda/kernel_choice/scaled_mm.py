@@ -1,0 +1,53 @@
+"""FP8 times FP8 on the tensor cores, by torch's scaled matmul. Each token's inputs are first rounded, with one scale."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from worker_svc.devices.cuda import e4m3
+from worker_svc.devices.cuda.matrices import OUTPUT_MULTIPLE, MatrixKind, PackedMatrix
+from worker_svc.devices.cuda.packing import FP8_BY_ROW
+from worker_svc.weights.matrix import FP8
+
+
+def suits(kind: MatrixKind) -> bool:
+    """torch also needs a multiple of 16 inputs, which packing sees to."""
+    return kind.format == FP8_BY_ROW and kind.outputs % OUTPUT_MULTIPLE == 0
+
+
+def multiply(matrix: PackedMatrix, x: Tensor) -> Tensor:
+    values, _, _, row_scales = matrix.arrays
+    assert row_scales is not None
+    rounded, token_scales = round_activations(x, values.shape[1])
+    # torch wants the weights in column-major order, and scales of [tokens, 1] and [1, outputs].
+    weights = values.view(FP8).T
+    return torch._scaled_mm(rounded, weights, token_scales, row_scales[None], out_dtype=x.dtype, use_fast_accum=True)
+
+
+def round_activations(x: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """FP8 [tokens, width], with zeros after x's own inputs, and float32 [tokens, 1]."""
+    codes = x.new_empty(len(x), width, dtype=torch.uint8)
+    scales = x.new_empty(len(x), 1, dtype=torch.float32)
+    padded = triton.next_power_of_2(width)
+    warps = min(16, max(1, padded // 512))
+    round_rows[(len(x),)](x, codes, scales, INPUTS=x.shape[1], WIDTH=width, PADDED_WIDTH=padded, num_warps=warps)
+    return codes.view(FP8), scales
+
+
+@triton.jit
+def round_rows(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr,
+) -> None:
+    """Grid: tokens."""
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, PADDED_WIDTH)
+    row = tl.load(x + token * INPUTS + columns, columns < INPUTS, 0.0)
+    rounded, scale = e4m3.round_row(row.to(tl.float32))
+    tl.store(codes + token * WIDTH + columns, rounded, columns < WIDTH)
+    tl.store(scales + token, scale)
