@@ -24,6 +24,8 @@ from tests.support.gpu import HostGpu, hybrid_spec
 from tests.support.quantized import random_quantized
 from worker_svc.adapters.targets import Placement, Target
 from worker_svc.devices.cuda.attention import allocate_layer
+from worker_svc.devices.cuda.kernel_choice.candidates import CANDIDATES
+from worker_svc.devices.cuda.kernel_choice.scaled_mm import round_activations
 from worker_svc.devices.cuda.lora import LoraSlots, SlotShape
 from worker_svc.devices.cuda.ops import CudaOps
 from worker_svc.models.decoder.ops import AttentionWeights, ExpertWeights, Projection, RecurrentWeights, Site
@@ -66,6 +68,19 @@ def use_dense(make_ops, dtype, width):
             ops.linear(torch.zeros(count, 1024, dtype=dtype), matrix)
     for rows in (1, 2, 16):
         fused_sample(torch.zeros(rows, 49159), [Slot.admit(Admission(sampling=GREEDY))] * rows)
+
+
+def use_matmul(make_ops, dtype, name, candidate, token_counts):
+    """One of the candidates for `--cuda-kernels timed`, on a matrix of that format."""
+    (matrix,) = make_ops(attention_spec()).matrix([random_quantized(name, 256, 1024)], None).segments
+    matmul = CANDIDATES[candidate].bind(matrix)
+    for tokens in token_counts:
+        matmul(torch.zeros(tokens, 1024, dtype=dtype))
+
+
+def use_fp8_activations(make_ops, dtype, width):
+    for tokens in (1, 2, 16):
+        round_activations(torch.zeros(tokens, width, dtype=dtype), width)
 
 
 def use_experts(make_ops, dtype, name, token_counts, count=32, top_k=4, width=768):
@@ -120,8 +135,10 @@ USES = {
     "attention": use_attention,
     "dense": use_dense,
     "experts": use_experts,
+    "fp8_activations": use_fp8_activations,
     "images": use_images,
     "lora": use_lora,
+    "matmul": use_matmul,
     "recurrence": use_recurrence,
 }
 

@@ -25,6 +25,7 @@ class HostGpu:
 
     device, name, num_processors = torch.device("cpu"), "host", 2
     has_large_shared_memory = True
+    has_fp8_matmul = True
 
     def __init__(self, total=8 << 30):
         self.total = total

@@ -2,7 +2,8 @@
 
 import torch
 
-from worker_svc.weights.matrix import MXFP4_LEVELS, MXFP4_ZERO, SUPERBLOCK, Quantized, ScaleCodes
+from worker_svc.weights.fp8 import fp8_matrix
+from worker_svc.weights.matrix import FP8, MXFP4_LEVELS, MXFP4_ZERO, SUPERBLOCK, Quantized, ScaleCodes
 
 # Bits, zero, group size (0 is the whole row), and whether there are offsets.
 FORMATS = {
@@ -20,10 +21,15 @@ FORMATS = {
 }
 # The bits and the zero of the codes that K-quants have for their scales.
 CODES = {"q2_k": (4, 0), "q3_k": (6, 32), "q4_k": (6, 0), "q5_k": (6, 0), "q6_k": (8, 128)}
+# Only cuda takes these. Their group sizes are as above.
+FP8_FORMATS = {"fp8_rows": 0, "fp8_blocks": 128}
 
 
 def random_quantized(name, outputs, inputs, coded=False):
     """Its outputs have a standard deviation below 1. Scales are of either sign, and exact in float16 unless `coded`."""
+    if name in FP8_FORMATS:
+        scales = (1 + torch.rand(outputs, inputs // (FP8_FORMATS[name] or inputs))) / 128 / inputs**0.5
+        return fp8_matrix((64 * torch.randn(outputs, inputs)).to(FP8), scales)
     bits, zero, group_size, has_offsets = FORMATS[name]
     values = torch.randint(2**bits, (outputs, inputs), dtype=torch.uint8)
     size = outputs, inputs // (group_size or inputs)

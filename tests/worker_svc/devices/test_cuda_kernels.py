@@ -224,7 +224,7 @@ def test_packed_weights_multiply_and_embed_like_their_floats(name, monkeypatch):
         assert_close(ops.linear(there(ops, x), matrix), x.float() @ floats.T, dtype)
     wanted = torch.tensor([69, 0, 69], dtype=torch.int32)
     assert_close(matrix.segments[0].rows(there(ops, wanted), dtype) * 30, floats[wanted] * 30, dtype)
-    assert matrix.segments[0]._arrays[0].nbytes == 70 * 1280 * (4 if weight.bits == 4 else 8) // 8
+    assert matrix.segments[0].arrays.values.nbytes == 70 * 1280 * (4 if weight.bits == 4 else 8) // 8
 
 
 @pytest.mark.parametrize("name", ["floats", "q4_k"])

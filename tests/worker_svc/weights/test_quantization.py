@@ -86,10 +86,10 @@ CHECKPOINTS = {
 def test_weights_equal_the_formats_own_decoding_and_serve(name, source, tmp_path):
     write, has_integers = CHECKPOINTS[name]
     decoded = write(source, tmp_path / "model")
-    checkpoint = opened(tmp_path / "model")
+    tensors = opened(tmp_path / "model").reader(None).tensors
     assert len(decoded) >= 8
     for key, expected in decoded.items():
-        slabs = [checkpoint.tensors[key].read(slice(first, first + 64)) for first in range(0, len(expected), 64)]
+        slabs = [tensors[key].read(slice(first, first + 64)) for first in range(0, len(expected), 64)]
         assert all(isinstance(slab, Quantized) == has_integers for slab in slabs)
         assert len({id(getattr(slab, "order", None)) for slab in slabs}) == 1
         torch.testing.assert_close(torch.cat([as_floats(slab) for slab in slabs]), expected, atol=2e-7, rtol=0)
