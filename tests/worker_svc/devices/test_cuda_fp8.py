@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 from steeple.common.settings import StartupError
 from tests.support.adapters import read_adapter, write_adapter
 from tests.support.checkpoints import assert_near, opened, write_checkpoint
-from tests.support.engine import load, lone_row
+from tests.support.engine import load
 from tests.support.gpu import any_gpu, assert_close, both_ops, cuda, teach_interpreter_bfloat16, there
 from tests.support.quantized import random_quantized
 from tests.support.quantized_checkpoints import change_tensors, write_compressed
@@ -25,6 +25,7 @@ from worker_svc.devices.cuda.kernel_choice import scaled_mm
 from worker_svc.devices.cuda.matrices import PackedMatrix
 from worker_svc.devices.cuda.memory import weight_bytes
 from worker_svc.devices.cuda.packing import FP8_BY_ROW
+from worker_svc.devices.timing import lone_row
 from worker_svc.encoders.device import open_encoder
 from worker_svc.models.spec import Experts, Mlp
 from worker_svc.settings import WorkerSettings
@@ -212,7 +213,8 @@ def test_activations_keep_16_bits_on_an_older_gpu_and_for_block_scales(models, n
 
 
 @pytest.mark.parametrize(
-    ("flag", "options"), [("--quantization fp8", {"quantization": "fp8"}), ("--cuda-kernels", {"cuda_kernels": "timed"})]
+    ("flag", "options"),
+    [("--quantization fp8", {"quantization": "fp8"}), ("--cuda-kernels", {"cuda_kernels": "timed"})],
 )
 def test_the_flags_are_refused_elsewhere(flag, options):
     for device in ("cpu", "spyre"):

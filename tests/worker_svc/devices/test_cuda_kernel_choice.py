@@ -14,7 +14,6 @@ pytest.importorskip("triton")
 
 from benchmarks.gpu_matmuls import table
 from tests.support.checkpoints import write_checkpoint
-from tests.support.engine import lone_row
 from tests.support.gpu import any_gpu, assert_close, cuda, teach_interpreter_bfloat16
 from tests.support.quantized import random_quantized
 from tests.support.ranks import Ranks
@@ -26,6 +25,7 @@ from worker_svc.devices.cuda.kernel_choice import choose_by_timing, use_scaled_m
 from worker_svc.devices.cuda.kernel_choice.candidates import CANDIDATES, DEFAULT, SCALED_MM
 from worker_svc.devices.cuda.matrices import PackedMatrix
 from worker_svc.devices.group import ALONE
+from worker_svc.devices.timing import lone_row
 from worker_svc.settings import WorkerSettings
 
 pytestmark = pytest.mark.triton

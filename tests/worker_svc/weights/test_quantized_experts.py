@@ -70,7 +70,7 @@ def write_fp8(source, folder, block=(16, 32), ending="_scale_inv", config=None):
         is_small = name.endswith(
             ("gate.weight", "layer.weight", "conv1d.weight", "_a.weight", "_b.weight", "_ba.weight")
         )
-        return "layers" in name and tensor.dim() > 1 and not is_small
+        return "layers" in name and tensor.dim() > 1 and not is_small and not name.endswith(("router.weight", "_bias"))
 
     return rewrite(source, folder, chosen, encode, config or {"quant_method": "fp8", "weight_block_size": block})
 

@@ -1,4 +1,4 @@
-"""FP8 times FP8 on the tensor cores, by torch's scaled matmul. Each token's inputs are first rounded, with one scale."""
+"""FP8 times FP8 on the tensor cores, by torch's scaled matmul. Each token's inputs are rounded with one scale."""
 
 import torch
 import triton
