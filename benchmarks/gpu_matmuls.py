@@ -66,7 +66,7 @@ def time_packed(gpu: Gpu, format: str, shapes: list[tuple[int, int]], sizes: Seq
     names = [name for name in CANDIDATES if name != SCALED_MM or gpu.has_fp8_matmul]
     times: Times = defaultdict(lambda: defaultdict(list))
     for shape in shapes:
-        matrix = PackedMatrix([random_weight(format, *shape)], gpu.device, gpu.num_processors)
+        matrix = PackedMatrix([random_weight(format, *shape)], gpu)
         for size, found in time_candidates(matrix, names, sizes, DTYPE, gpu).items():
             for name, seconds in found.items():
                 times[name][size].append(seconds)

@@ -43,7 +43,8 @@ def widen_fp8(tensors: dict[str, Stored]) -> dict[str, Stored]:
 def group_peaks(weight: Quantized) -> Tensor:
     """The largest size in each group, or NaN if it has one. Without their signs, the codes sort as their values do."""
     codes = (weight.values & 0x7F).unflatten(1, (-1, weight.group_size))
-    return codes.amax(2).view(FP8).float() * weight.scales
+    peaks: Tensor = codes.amax(2).view(FP8)
+    return peaks.float() * weight.scales
 
 
 def transpose(weight: Weight) -> Weight:

@@ -106,7 +106,7 @@ def test_the_scaled_product_is_that_of_the_rounded_activations(dtype):
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_the_scaled_product_meets_torchs_rules_for_cuda_and_reads_nothing_on_the_host(tokens, monkeypatch):
     monkeypatch.setattr(scaled_mm, "round_rows", {(tokens,): lambda *arguments, **options: None})
-    matrix = PackedMatrix([random_quantized("fp8_rows", 48, 288)], MetaGpu.device, 2)
+    matrix = PackedMatrix([random_quantized("fp8_rows", 48, 288)], MetaGpu())
     x = torch.empty(tokens, 288, dtype=torch.float16, device="meta")
     with OnlyOnTheGpu():
         assert scaled_mm.multiply(matrix, x).shape == (tokens, 48)

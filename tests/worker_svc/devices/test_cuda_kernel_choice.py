@@ -34,11 +34,12 @@ MANY = "triton_many_programs"
 WIDE = "triton_128_outputs"
 # For tests/support/compile_kernels.py. FP8 is decoded by hand on 8.0, and by an instruction on 9.0.
 TARGETS = [
-    [80, "bfloat16", "matmul", "fp8_blocks", DEFAULT, [1, 300]],
+    [80, "bfloat16", "matmul", "fp8_blocks", DEFAULT, [1]],
     [90, "float16", "matmul", "fp8_rows", DEFAULT, [1]],
     [80, "float16", "experts", "fp8_rows", [1]],
     [90, "bfloat16", "fp8_activations", 4096],
     [90, "bfloat16", "matmul", "q4_0", "triton_128_tokens", [128]],
+    [86, "float16", "matmul", "q6_k", DEFAULT, [64]],
 ]
 
 
@@ -84,7 +85,7 @@ def timing_gpu(seconds):
 def choose(gpu, name, tokens, count=1, rounds_activations=False):
     """For that many matrices, beside one that is never multiplied. It gives the last."""
     weight = random_quantized(name, 48, 256)
-    embedding, *matrices = [PackedMatrix([weight], gpu.device, 2) for _ in range(1 + count)]
+    embedding, *matrices = [PackedMatrix([weight], gpu) for _ in range(1 + count)]
     if rounds_activations:
         use_scaled_mm(matrices, gpu, ALONE)
     for matrix in matrices:
@@ -114,7 +115,7 @@ def chosen_names(matrix):
 def test_a_candidate_multiplies_as_the_floats_do(kernel, name):
     gpu = any_gpu()
     weight = random_quantized(name, 139, 384)
-    matrix = PackedMatrix([weight], gpu.device, 2)
+    matrix = PackedMatrix([weight], gpu)
     candidate = CANDIDATES[kernel]
     assert candidate.suits(matrix.kind, torch.bfloat16)
     x = inputs(gpu, candidate.tokens[2], 384)
@@ -124,7 +125,7 @@ def test_a_candidate_multiplies_as_the_floats_do(kernel, name):
 
 @pytest.mark.parametrize(("kernel", "name"), [(INT4PACK, "q4_k"), ("torch_int8pack_mm", "per_channel")])
 def test_a_second_copy_takes_the_bytes_that_are_counted_for_it(kernel, name):
-    matrix = PackedMatrix([random_quantized(name, 139, 384)], any_gpu().device, 2)
+    matrix = PackedMatrix([random_quantized(name, 139, 384)], any_gpu())
     held = [cell.cell_contents for cell in CANDIDATES[kernel].bind(matrix).__closure__]
     found = sum(each.untyped_storage().nbytes() for each in held if torch.is_tensor(each))
     assert found == CANDIDATES[kernel].copy_bytes(matrix.kind)

@@ -9,6 +9,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from worker_svc.devices.cuda import packed_kernels
+from worker_svc.devices.cuda.gpu import Gpu
 from worker_svc.devices.cuda.packing import SPAN, PackedFormat, concatenate, pack, packed_format
 from worker_svc.weights.matrix import Quantized
 
@@ -16,6 +17,8 @@ from worker_svc.weights.matrix import Quantized
 OUTPUT_MULTIPLE = 16
 # With more tokens, widening the whole matrix once for cuBLAS costs less than widening it for each tile of them.
 MAX_PACKED_TOKENS = 128
+# With longer steps, as Q5_K and Q6_K have, three stages of 64 tokens overflow the 99 KiB of capability 8.6 and 8.9.
+MAX_STEP_BYTES = 272
 
 # One matrix's product with x, which is contiguous and has its inputs in the order of the packed values.
 Matmul = Callable[[Tensor], Tensor]
@@ -58,11 +61,11 @@ class FloatMatrix:
 
 
 class PackedMatrix:
-    def __init__(self, weights: Iterable[Quantized], device: torch.device, num_processors: int) -> None:
+    def __init__(self, weights: Iterable[Quantized], gpu: Gpu) -> None:
         """The slabs are all of one format."""
         slabs = []
         for weight in weights:
-            slabs.append(pack(weight, device))
+            slabs.append(pack(weight, gpu.device))
         self.arrays = concatenate(slabs)
         outputs = len(self.arrays.values)
         inputs = weight.shape[1]
@@ -71,9 +74,8 @@ class PackedMatrix:
         self.chosen: dict[int, Matmul] = {}
         self.widest_batch = 0  # So far. An embedding's stays 0.
         self._format = {"INPUTS": inputs, **self.kind.format.constants}
-        self._order = None if weight.order is None else weight.order.to(device)
-        self._device = device
-        self._num_processors = num_processors
+        self._order = None if weight.order is None else weight.order.to(gpu.device)
+        self._gpu = gpu
 
     def rows(self, wanted: Tensor, dtype: torch.dtype) -> Tensor:
         rows = self._unpack(wanted, len(wanted), dtype)
@@ -96,8 +98,10 @@ class PackedMatrix:
         tile_tokens = min(launch.max_tile_tokens, max(16, next_power_of_2(len(x))))
         tiles = cdiv(len(x), tile_tokens), cdiv(outputs, launch.tile_outputs)
         # Split-K: when the tiles are too few to occupy the GPU, each program sums only a share of the inputs.
-        wanted = launch.programs_per_processor * self._num_processors // (tiles[0] * tiles[1])
+        wanted = launch.programs_per_processor * self._gpu.num_processors // (tiles[0] * tiles[1])
         shares = max(1, min(wanted, self.kind.inputs // (launch.min_share_spans * SPAN)))
+        is_large = tile_tokens >= 64 and self.kind.format.step_bytes > MAX_STEP_BYTES
+        num_stages = 2 if is_large and not self._gpu.has_large_shared_memory else launch.num_stages
         out = x.new_empty(len(x), outputs)
         partials = out if shares == 1 else x.new_empty(shares, *out.shape, dtype=torch.float32)
         packed_kernels.multiply[(*tiles, shares)](
@@ -110,14 +114,14 @@ class PackedMatrix:
             TILE_OUTPUTS=launch.tile_outputs,
             **self._format,
             num_warps=launch.num_warps,
-            num_stages=launch.num_stages,
+            num_stages=num_stages,
         )
         if shares > 1:
             packed_kernels.add_shares[(cdiv(out.numel(), 512),)](partials, out, out.numel(), SHARES=shares, TILE=512)
         return out
 
     def _unpack(self, wanted: Tensor | None, count: int, dtype: torch.dtype) -> Tensor:
-        out = torch.empty(count, self.kind.inputs, dtype=dtype, device=self._device)
+        out = torch.empty(count, self.kind.inputs, dtype=dtype, device=self._gpu.device)
         grid = cdiv(count, 32), cdiv(self.kind.inputs, 2 * SPAN)
         packed_kernels.unpack[grid](wanted, out, count, *self.arrays, TILE_OUTPUTS=32, **self._format)
         return out

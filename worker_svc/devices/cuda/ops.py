@@ -73,7 +73,7 @@ class CudaOps:
         parts: list[FloatMatrix | PackedMatrix] = []
         for kind, slabs in segments(weights):
             if isinstance(kind, Format):
-                self.packed_matrices.append(PackedMatrix(slabs, self._device, self._gpu.num_processors))
+                self.packed_matrices.append(PackedMatrix(slabs, self._gpu))
                 parts.append(self.packed_matrices[-1])
             else:
                 parts.append(FloatMatrix(map(self._floats, slabs)))

@@ -32,11 +32,15 @@ class PackedFormat(NamedTuple):
     def constants(self) -> dict[str, int | None]:
         return {"BITS": self.bits, "ZERO": self.zero, "GROUP": self.group_size}
 
-    def row_bytes(self, inputs: int) -> int:
-        padded = padded_inputs(inputs)
-        num_groups = padded // self.group_size if self.group_size else 0
+    @property
+    def step_bytes(self) -> int:
+        """What a row has in each step."""
+        num_groups = 2 * SPAN // self.group_size if self.group_size else 0
         group_bytes = torch.float32.itemsize if self.is_fp8 else torch.float16.itemsize * (1 + self.has_offsets)
-        return padded * self.bits // 8 + num_groups * group_bytes + torch.float32.itemsize
+        return 2 * SPAN * self.bits // 8 + num_groups * group_bytes
+
+    def row_bytes(self, inputs: int) -> int:
+        return padded_inputs(inputs) // (2 * SPAN) * self.step_bytes + torch.float32.itemsize
 
 
 FP8_BY_ROW = PackedFormat(8, None, None, False)
