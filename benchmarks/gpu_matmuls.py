@@ -27,6 +27,8 @@ FORMATS = {
     "int4": (partial(random_tensor, bits=4), 32),
     "int4-128": (partial(random_tensor, bits=4), 128),
 }
+# Every candidate suits one of these. Each format takes a minute or so to compile.
+DEFAULT_FORMATS = ("bfloat16", "fp8", "int8", "int8-rows", "int4")
 FASTEST = "the fastest for each matrix"
 
 # By kernel and batch size, the seconds of each matrix that the kernel could multiply.
@@ -89,9 +91,8 @@ def table(gpu: Gpu, config: dict[str, Any], formats: Sequence[str], sizes: Seque
 
 
 def main() -> None:
-    formats = ["bfloat16", *FORMATS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--formats", nargs="+", choices=formats, default=formats)
+    parser.add_argument("--formats", nargs="+", choices=["bfloat16", *FORMATS], default=DEFAULT_FORMATS)
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=BATCH_SIZES)
     arguments = parser.parse_args()
     config = json.loads((GRANITE_8B / "config.json").read_text())

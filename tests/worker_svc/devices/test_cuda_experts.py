@@ -167,7 +167,7 @@ def test_a_step_with_experts_reads_no_value_on_the_host(model, quantization, mon
     assert all(leaf.is_meta for leaf in tree_leaves(launched) if torch.is_tensor(leaf))
 
 
-@pytest.mark.parametrize("quantization", [None, "int4"])
+@pytest.mark.parametrize("quantization", [None, "int4", "fp8"])
 def test_weight_bytes_is_what_the_matrices_and_stacks_hold(model, quantization, monkeypatch):
     held = []
     for name in ("matrix", "stack"):
