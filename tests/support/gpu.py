@@ -63,7 +63,7 @@ def cuda(folder, gpu=None, vision=None, **options):
     settings = WorkerSettings(model=str(folder), **defaults | options)
     device = CudaDevice(settings, open_checkpoint(settings), gpu or any_gpu(), None, image_demand(vision))
     for cache in (*device.cache.keys, *device.cache.values):
-        cache.fill_(torch.nan)
+        cache.fill_(torch.nan if cache.is_floating_point() else 0xFF)  # In FP8, those are NaN's codes and scales.
     return device
 
 

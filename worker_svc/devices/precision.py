@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from steeple.common.settings import StartupError
+from worker_svc.models.kv_cache import FP8
 from worker_svc.settings import WorkerSettings
 
 
@@ -18,12 +19,25 @@ class Precision:
         return hashlib.sha256(f"{of_files} {self.dtype} {self.cache_dtype}".encode()).hexdigest()
 
 
-def require_cache_dtype(settings: WorkerSettings, dtype: torch.dtype, device: str) -> torch.dtype:
+def check_fp8_cache(settings: WorkerSettings) -> None:
+    """For settings whose device has been chosen."""
+    if settings.kv_cache_dtype == "fp8" and settings.device != "cuda":
+        instead = "use int8" if settings.device == "cpu" else "an FP8 checkpoint has such a cache without the flag"
+        raise StartupError(f"--kv-cache-dtype fp8 is for --device cuda, not {settings.device}; there, {instead}")
+
+
+def cuda_cache_dtype(settings: WorkerSettings, dtype: torch.dtype) -> torch.dtype:
+    if settings.kv_cache_dtype == "fp8":
+        return FP8
+    return require_cache_dtype(settings, dtype, "cuda", ", or is fp8")
+
+
+def require_cache_dtype(settings: WorkerSettings, dtype: torch.dtype, device: str, alternative: str = "") -> torch.dtype:
     """For a device whose cache can only have the type that it computes in."""
     name = str(dtype).removeprefix("torch.")
     if settings.kv_cache_dtype not in ("auto", name):
         raise StartupError(
             f"--kv-cache-dtype {settings.kv_cache_dtype} is not possible on {device}, "
-            f"whose cache has the type that it computes in: {name} (--dtype)"
+            f"whose cache has the type that it computes in: {name} (--dtype){alternative}"
         )
     return dtype

@@ -12,7 +12,8 @@ from worker_svc.models.spec import Attention, ModelSpec, Recurrent
 from worker_svc.step.states import StateSizes
 
 Array = TypeVar("Array")
-# In int8, each head of a key or a value has a float32 scale, which makes its largest element 127.
+FP8 = torch.float8_e4m3fn
+# In int8 and FP8, each head of a key or a value has a float32 scale, which makes its largest element the type's.
 SCALE_BYTES = 4
 # A state's matrix is kept in strips of this many of its values' columns.
 STATE_STRIP = 32
@@ -89,7 +90,7 @@ def _state_shapes(spec: Recurrent, sizes: StateSizes) -> tuple[tuple[int, ...], 
 
 def head_bytes(head_dim: int, dtype: torch.dtype) -> int:
     """Of one token's key or value in one head."""
-    return head_dim * dtype.itemsize + (SCALE_BYTES if dtype == torch.int8 else 0)
+    return head_dim * dtype.itemsize + (SCALE_BYTES if dtype in (torch.int8, FP8) else 0)
 
 
 def block_bytes(spec: ModelSpec, dtype: torch.dtype, only_windows: bool = False) -> int:

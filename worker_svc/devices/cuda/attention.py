@@ -14,6 +14,7 @@ from worker_svc.devices.cuda.gpu import Gpu
 from worker_svc.devices.cuda.kv_splits import SPLIT_WORDS, Tiling
 from worker_svc.devices.cuda.layout import AttentionLayout, Layout
 from worker_svc.models.decoder.ops import AttentionWeights, Pair
+from worker_svc.models.kv_cache import FP8, head_bytes
 from worker_svc.models.spec import Attention, Geometry
 
 # tl.dot takes no side shorter than this.
@@ -46,7 +47,13 @@ def _tile(head_dim: int, gpu: Gpu) -> Tile:
 
 
 def allocate_layer(spec: Attention, num_blocks: int, dtype: torch.dtype, device: torch.device) -> Pair[Tensor]:
-    keys, values = torch.empty(2, num_blocks, spec.num_kv_heads, BLOCK_SIZE, spec.head_dim, dtype=dtype, device=device)
+    """In FP8 they are plain bytes, since a page ends with its scales."""
+    if dtype == FP8:
+        page: tuple[int, ...] = (BLOCK_SIZE * head_bytes(spec.head_dim, dtype),)
+        dtype = torch.uint8
+    else:
+        page = BLOCK_SIZE, spec.head_dim
+    keys, values = torch.empty(2, num_blocks, spec.num_kv_heads, *page, dtype=dtype, device=device)
     return keys, values
 
 

@@ -1,5 +1,7 @@
 """Paged attention in Triton. A layer's keys and values are each [blocks, KV heads, 64, head_dim].
 
+If they are bytes, they are in FP8, as fp8_cache.py lays it out, and each tile is widened to the queries' type.
+
 Programs take their work from the lists that kv_splits.py describes, where an entry of zeros is padding.
 """
 
@@ -9,6 +11,7 @@ import triton
 import triton.language as tl
 
 from worker_svc.devices.cuda.elementwise import PAGE
+from worker_svc.devices.cuda.fp8_cache import load_rows
 from worker_svc.devices.cuda.kv_splits import MERGE_WORDS, SPLIT_WORDS
 
 SPLIT = tl.constexpr(SPLIT_WORDS)
@@ -81,7 +84,8 @@ def attend(
         clear_to = tl.maximum(tl.minimum(first // KEYS, end_step), clear_from)
         for step in range(clear_from, clear_to):
             k, v = _load_keys(keys, values, blocks, step * KEYS, kv_head, KEYS, KEYS, KV_HEADS, DIM, PADDED_DIM)
-            best, weight, total = _absorb(best, weight, total, tl.dot(q, tl.trans(k)) * scale, v)
+            scores = tl.dot(q, tl.trans(k.to(q.dtype))) * scale
+            best, weight, total = _absorb(best, weight, total, scores, v.to(q.dtype))
     num_clear = clear_to - clear_from
     for index in range(first_step, end_step - num_clear):
         start = tl.where(index < clear_from, index, index + num_clear) * KEYS
@@ -90,8 +94,8 @@ def attend(
         visible = seen <= positions[:, None]
         if WINDOW is not None:
             visible &= seen > positions[:, None] - WINDOW
-        scores = tl.where(visible, tl.dot(q, tl.trans(k)) * scale, -float("inf"))
-        best, weight, total = _absorb(best, weight, total, scores, v)
+        scores = tl.where(visible, tl.dot(q, tl.trans(k.to(q.dtype))) * scale, -float("inf"))
+        best, weight, total = _absorb(best, weight, total, scores, v.to(q.dtype))
 
     if WINDOW is not None:  # A split may lie behind a late query's window. Any other weight is at least 1 already.
         weight = tl.maximum(weight, 1.0)
@@ -157,10 +161,17 @@ def _load_keys(
     dims = tl.arange(0, PADDED_DIM)[None, :]
     page = start // PAGE
     block = tl.load(blocks + page).to(tl.int64)
-    first = ((block * KV_HEADS + kv_head) * PAGE + (start - page * PAGE)) * DIM
-    cells = places * DIM + dims
-    written = (places < num_written) & (dims < DIM)
-    return tl.load(keys + first + cells, written, 0.0), tl.load(values + first + cells, written, 0.0)
+    head_page = block * KV_HEADS + kv_head
+    if keys.dtype.element_ty == tl.uint8:
+        k = load_rows(keys, head_page, start - page * PAGE, num_written, KEYS, DIM, PADDED_DIM)
+        v = load_rows(values, head_page, start - page * PAGE, num_written, KEYS, DIM, PADDED_DIM)
+    else:
+        first = (head_page * PAGE + (start - page * PAGE)) * DIM
+        cells = places * DIM + dims
+        written = (places < num_written) & (dims < DIM)
+        k = tl.load(keys + first + cells, written, 0.0)
+        v = tl.load(values + first + cells, written, 0.0)
+    return k, v
 
 
 @triton.jit

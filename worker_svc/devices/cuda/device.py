@@ -24,7 +24,7 @@ from worker_svc.devices.cuda.memory import GRAPHS_BYTES, Memory, does_not_fit, g
 from worker_svc.devices.cuda.ops import CudaOps
 from worker_svc.devices.group import ALONE, Group
 from worker_svc.devices.pool import NO_IMAGES, CacheDemand, CachePlan, ImageDemand, Room, choose_state_sizes
-from worker_svc.devices.precision import Precision, require_cache_dtype
+from worker_svc.devices.precision import Precision, cuda_cache_dtype
 from worker_svc.devices.timing import time_steps
 from worker_svc.models.checkpoint import Checkpoint
 from worker_svc.models.decoder import Decoder
@@ -70,7 +70,7 @@ class CudaDevice:
             settings.max_microbatch_tokens or MAX_MICROBATCH_TOKENS, self.limits.max_num_batched_tokens
         )
         dtype = _dtype(settings, checkpoint)
-        self.precision = Precision(dtype, cache_dtype=require_cache_dtype(settings, dtype, "cuda"))
+        self.precision = Precision(dtype, cache_dtype=cuda_cache_dtype(settings, dtype))
         weights = weight_bytes(checkpoint, dtype)
         before = gpu.memory()
         if weights > room(settings, before):
@@ -170,8 +170,8 @@ class CudaDevice:
     def _plan_cache(self, memory: Memory, draft: Checkpoint | None, images: ImageDemand) -> CachePlan:
         spec = self._spec
         dtype = self.precision.cache_dtype
-        if draft:  # Its buffers and graphs get an allowance too.
-            memory = memory.after_taking(weight_bytes(draft, dtype) + 3 * GRAPHS_BYTES)
+        if draft:  # Its buffers and graphs get an allowance too. Its floats have 16 bits, whatever the cache has.
+            memory = memory.after_taking(weight_bytes(draft, torch.bfloat16) + 3 * GRAPHS_BYTES)
         image_tokens = images.cache_tokens(room(self._settings, memory))
         memory = memory.after_taking(images.bytes_with(image_tokens))
         demand = CacheDemand.of(self.limits, spec, dtype, block_bytes(draft.spec, dtype) if draft else 0)

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from steeple.common.blocks import BLOCK_SIZE
+from worker_svc.devices.cuda.fp8_cache import store_row
 from worker_svc.models.spec import Activation
 
 PAGE = tl.constexpr(BLOCK_SIZE)
@@ -189,9 +190,14 @@ def rotate_and_store(
         place = tl.load(places + token).to(tl.int64)
         if k_gain is not None:
             k *= tl.rsqrt(tl.sum(k * k, 1) / DIM + eps)[:, None] * tl.load(k_gain + dims, in_head, 0.0)
-        cells = ((place // PAGE * KV_HEADS + kv_head) * PAGE + place % PAGE) * DIM + dims
-        tl.store(keys + cells, _rotate(k, cos_sin, 1, PADDED_DIM), in_head)
-        tl.store(values + cells, v, in_head)
+        page = place // PAGE * KV_HEADS + kv_head
+        if keys.dtype.element_ty == tl.uint8:
+            store_row(keys, page, place % PAGE, _rotate(k, cos_sin, 1, PADDED_DIM), DIM)
+            store_row(values, page, place % PAGE, v.to(tl.float32), DIM)
+        else:
+            cells = (page * PAGE + place % PAGE) * DIM + dims
+            tl.store(keys + cells, _rotate(k, cos_sin, 1, PADDED_DIM), in_head)
+            tl.store(values + cells, v, in_head)
     if q_gain is not None:
         q *= tl.rsqrt(tl.sum(q * q, 1) / DIM + eps)[:, None] * tl.load(q_gain + dims, in_head, 0.0)
     tl.store(

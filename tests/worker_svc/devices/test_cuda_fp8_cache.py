@@ -1,0 +1,215 @@
+"""`--kv-cache-dtype fp8`: its bits against torch's, attention over it, whole models, and its kernels compiled."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import triton
+import triton.language as tl
+
+from steeple.common.blocks import BLOCK_SIZE, Pool
+from steeple.common.settings import StartupError
+from steeple.v1.scheduler_pb2 import AnnounceRequest
+from tests.support.checkpoints import attention_spec, ids, opened, reference_logits, write_checkpoint
+from tests.support.engine import Engine
+from tests.support.gpu import HostGpu, any_gpu, assert_close, both_ops, cuda, teach_interpreter_bfloat16, there
+from tests.support.stack import ROOT
+from worker_svc.devices.cuda import attention
+from worker_svc.devices.cuda.device import CudaDevice
+from worker_svc.devices.cuda.fp8_cache import decode, encode
+from worker_svc.devices.cuda.memory import CONTEXT_BYTES, GRAPHS_BYTES, weight_bytes
+from worker_svc.devices.timing import lone_row
+from worker_svc.kv.memory import DeviceMemory
+from worker_svc.main import _load_generator
+from worker_svc.models.decoder.ops import AttentionWeights
+from worker_svc.models.kv_cache import FP8, block_bytes
+from worker_svc.settings import WorkerSettings
+from worker_svc.step.batch import Batch
+
+pytestmark = pytest.mark.triton
+# Of the 256 codes, two are NaN.
+CODES = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8)
+
+
+@triton.jit
+def convert(source, out, count, SIZE: tl.constexpr):
+    places = tl.arange(0, SIZE)
+    x = tl.load(source + places, places < count)
+    if source.dtype.element_ty == tl.uint8:
+        tl.store(out + places, decode(x, tl.full((SIZE,), 0.5, tl.float32)), places < count)
+    else:
+        tl.store(out + places, encode(x), places < count)
+
+
+def converted(x, dtype):
+    out = torch.empty(len(x), dtype=dtype, device=any_gpu().device)
+    convert[(1,)](x.to(out.device), out, len(x), triton.next_power_of_2(len(x)))
+    return out.cpu()
+
+
+def test_every_code_decodes_to_torchs_number():
+    found = converted(CODES, torch.float32)
+    assert torch.equal(found.view(torch.int32), (CODES.view(FP8).float() / 2).view(torch.int32))
+
+
+def test_every_number_and_every_tie_is_rounded_as_torch_does_and_the_rest_saturates():
+    levels = CODES[:127].view(FP8).float()
+    ties = (levels[1:] + levels[:-1]) / 2
+    beside = [ties.nextafter(torch.tensor(end)) for end in (0.0, 500.0)]
+    x = torch.cat([levels, ties, *beside, torch.tensor([1e-45, 1e-10, 449, 464, 465, 480, 1e38, torch.inf])])
+    x = torch.cat([x, -x])
+    assert torch.equal(converted(x, torch.uint8), x.clamp(-448, 448).to(FP8).view(torch.uint8))
+    assert converted(torch.tensor([torch.nan]), torch.uint8).item() == 0x7E
+
+
+def rounded(x):
+    scales = (x.abs().amax(-1, keepdim=True) / 448).clamp(min=1e-30)
+    return (x / scales).to(FP8), scales
+
+
+def parts(layer, dim):
+    """Views of the codes and of the scales, as [blocks, 64, KV heads, ...]."""
+    codes, scales = layer.split([BLOCK_SIZE * dim, BLOCK_SIZE * 4], dim=-1)
+    return (part.unflatten(-1, (BLOCK_SIZE, -1)).transpose(1, 2) for part in (codes, scales.view(torch.float32)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "kv_heads", "dim", "window", "first_block"),
+    [
+        (torch.bfloat16, 4, 2, 24, None, 0),
+        # Half a page at a time, with sinks, and past 2^31 bytes. Few of the cache's pages are touched.
+        (torch.float16, 2, 1, 256, 70, 2**31 // (BLOCK_SIZE * 260)),
+    ],
+    ids=str,
+)
+def test_attention_matches_torch_over_the_same_rounding(dtype, heads, kv_heads, dim, window, first_block, monkeypatch):
+    """A decode and a prefill follow cached tokens. Every unwritten byte is 0xFF: NaN as a code and as a scale."""
+    teach_interpreter_bfloat16(monkeypatch)
+    torch.manual_seed(0)
+    ops, reference = both_ops(dtype, heads, kv_heads, dim, window)
+    spec = attention_spec(heads, kv_heads, dim, window=window).attention
+    counts, lengths, table = np.array([1, 5]), np.array([100, 131]), np.array([[4, 1, 0], [5, 2, 3]])
+    layers = attention.allocate_layer(spec, first_block + 6, FP8, ops.fed_tokens.device)
+    plain = torch.full((2, 6, BLOCK_SIZE, kv_heads, dim), torch.nan)
+    # Values far beyond E4M3's own range, on both sides, and a row of zeros.
+    known = torch.randn(2, 2, 131, kv_heads, dim)
+    known[1] *= torch.tensor([1000, 1e-4])[:, None, None, None]
+    known[:, :, 98] = 0
+    known = known.to(dtype).float()
+    for layer, floats, own in zip(layers, plain, known, strict=True):
+        layer[first_block:] = 0xFF
+        all_codes, all_scales = parts(layer[first_block:], dim)
+        for row, num_cached in enumerate(lengths - counts):
+            codes, scales = rounded(own[row, :num_cached])
+            places = table[row, np.arange(num_cached) // BLOCK_SIZE], np.arange(num_cached) % BLOCK_SIZE
+            all_codes[places], all_scales[places] = there(ops, codes.view(torch.uint8)), there(ops, scales)
+            floats[places] = codes.float() * scales
+
+    def batch(offset):
+        zeros, own = np.zeros(6, np.int64), table + offset * (table > 0)
+        tables = (0 * own, own) if window else (own,)
+        return Batch(zeros, zeros > 0, np.array([0, 1, 6]), lengths, lengths, 0 * lengths, *tables)
+
+    def run(each, new, cache, layout):
+        unturned = each.rotation(torch.tensor([1.0, 0.0]).repeat(512, dim // 2, 1))
+        weights = AttentionWeights(unturned, sinks=each.vector(torch.ones(heads)) if window else None)
+        return each.attention(torch.cat([queries.to(new), *new], 1).flatten(1), spec, weights, cache, layout)
+
+    layout = ops.layout(batch(first_block))
+    queries = torch.randn(len(layout.token_ids), heads, dim).to(dtype)
+    new = torch.zeros(2, len(queries), kv_heads, dim)
+    new[:, :6] = torch.cat([known[:, 0, 99:100], known[:, 1, 126:]], 1)
+    new[:, 2] = 0
+    found = run(ops, there(ops, new.to(dtype)), layers, layout).float().cpu()
+    queries = queries[:6]
+    codes, scales = rounded(new[:, :6])
+    expected = run(reference, codes.float() * scales, tuple(plain), batch(0))
+
+    sizes = torch.tensor([1000, *[1e-4] * 5])[:, None]
+    assert_close(found[:6] / sizes, expected / sizes, dtype)
+    assert found.isfinite().all()
+    for layer, floats in zip(layers, plain, strict=True):
+        codes, scales = (part.cpu() for part in parts(layer[first_block + 1 :], dim))
+        torch.testing.assert_close(codes.view(FP8).float() * scales, floats[1:], atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_is_not_hidden(bad):
+    ops, _ = both_ops(torch.float16, 1, 1, 16)
+    spec = attention_spec(1, 1, 16).attention
+    layout = ops.layout(lone_row([0]))
+    qkv = there(ops, torch.ones(len(layout.token_ids), 48).half())
+    qkv[0, 40] = bad
+    cache = attention.allocate_layer(spec, 2, FP8, qkv.device)
+    with np.errstate(invalid="ignore"):
+        found = ops.attention(qkv, spec, AttentionWeights(ops.rotation(spec.rope.table(64))), cache, layout)
+    assert not found[0, 8].isfinite()
+
+
+def test_a_model_with_windows_and_shared_layers_is_near_transformers(tmp_path):
+    """E4M3 moves an element by up to 6%. This model's logits move by 0.3% with 16 bits, and by 100% with a wrong key."""
+    folder = write_checkpoint(tmp_path, "gemma-4-small", sliding_window=3)
+    engine = Engine(cuda(folder, dtype="float16", kv_cache_dtype="fp8", max_num_batched_tokens=4))
+    (request,) = engine.generate([ids(4)], 2)
+    expected = reference_logits(folder, request.tokens[:-1], 2)
+    print((engine.logits(request) - expected).norm() / expected.norm())
+    assert (engine.logits(request) - expected).norm() < 0.15 * expected.norm()
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128}
+    return write_checkpoint(tmp_path_factory.mktemp("wide"), **sizes)
+
+
+def test_a_block_that_is_copied_as_a_store_does_brings_its_scales(wide):
+    one, other = (cuda(wide, dtype="float16", kv_cache_dtype="fp8", max_num_batched_tokens=2) for _ in range(2))
+    one.forward(lone_row([5, 6]))
+    source, target = (DeviceMemory(device.view_cache(), 0) for device in (one, other))
+    data = np.empty(source.size(Pool.FULL), np.uint8)
+    one.view_cache().wait_for_steps()
+    source.read(Pool.FULL, 1, data)
+    target.write(Pool.FULL, 1, data)
+    assert len(data) == block_bytes(opened(wide).spec, FP8)
+    assert torch.equal(*(device.forward(lone_row([7], start=2, prefill_len=2)) for device in (one, other)))
+
+
+def test_the_pool_has_nearly_twice_the_blocks_beside_a_draft_model_and_another_fingerprint(wide, monkeypatch):
+    monkeypatch.setattr(CudaDevice, "_prepare", lambda *_: {})
+    monkeypatch.setattr("worker_svc.devices.cuda.device.fused_sample", lambda *_: None)
+    checkpoint = opened(wide)
+    gpu = HostGpu(CONTEXT_BYTES + 4 * GRAPHS_BYTES + weight_bytes(checkpoint, torch.float16) + (132 << 16))
+    plain, fp8 = (
+        CudaDevice(WorkerSettings(gpu_memory_utilization=1, kv_cache_dtype=name), checkpoint, gpu, draft=checkpoint)
+        for name in ("auto", "fp8")
+    )
+    assert (plain.limits.num_blocks, fp8.limits.num_blocks) == (132, 256)
+    assert plain.precision.fingerprint("") != fp8.precision.fingerprint("")
+
+
+def test_other_devices_refuse_it_and_cuda_refuses_int8(wide):
+    for device in "cpu", "spyre", "spyre-eager":
+        with pytest.raises(StartupError, match=f"--kv-cache-dtype fp8 is for --device cuda, not {device};"):
+            _load_generator(WorkerSettings(model=str(wide), device=device, kv_cache_dtype="fp8"), None, AnnounceRequest())
+    with pytest.raises(StartupError, match="--kv-cache-dtype int8 is not possible on cuda.* or is fp8"):
+        cuda(wide, kv_cache_dtype="int8")
+
+
+def test_its_kernels_compile_with_the_gpus_own_conversion_and_without():
+    cases = [[90, "bfloat16", 32, 8, 128], [80, "bfloat16", 32, 8, 128]]
+    command = [sys.executable, "-m", "tests.support.compile_fp8_cache", json.dumps(cases)]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    for (capability, *_), line in zip(cases, done.stdout.splitlines(), strict=True):
+        decodes, prefills = (kernel for kernel in json.loads(line) if kernel["name"] == "attend")
+        for kernel in decodes, prefills:
+            assert kernel["converts"] == (capability == 90) and kernel["tensor_cores"], kernel
+            assert kernel["buffers"] >= 2 and kernel["spilled"] <= 64 and not kernel["drops_carried_value"], kernel
+            assert kernel["shared"] <= 99 << 10, kernel
