@@ -68,8 +68,13 @@ _TABLE = {
     "--enable-auto-tool-choice --enable-reasoning --enable-chunked-prefill --no-enable-chunked-prefill "
     "--async-scheduling --no-async-scheduling --enable-prompt-tokens-details --enable-request-id-headers "
     "--disable-log-requests --no-enable-log-requests --disable-log-stats --disable-uvicorn-access-log "
-    "--disable-custom-all-reduce --disable-frontend-multiprocessing "
-    "--use-v2-block-manager -O0 -O1 -O2 -O3": _SWITCH,
+    "--disable-frontend-multiprocessing --use-v2-block-manager -O0 -O1 -O2 -O3": _SWITCH,
+    # Ranks are the worker's child processes, reduce through NCCL, and each hold a slice of every expert.
+    "--disable-custom-all-reduce --no-disable-custom-all-reduce "
+    "--enable-expert-parallel --no-enable-expert-parallel -ep": _SWITCH,
+    "--distributed-executor-backend --max-parallel-loading-workers": _HINT,
+    # An FP8 cache always calculates its scales, for each token.
+    "--calculate-kv-scales --no-calculate-kv-scales": _SWITCH,
     # --lora-modules or --lora-dir turns adapters on. A worker holds them all, in its own layout.
     "--enable-lora --no-enable-lora --fully-sharded-loras --no-fully-sharded-loras "
     "--specialize-active-lora --no-specialize-active-lora": _SWITCH,
@@ -77,7 +82,7 @@ _TABLE = {
     # A model's own code is never run. One that needs it is refused when it loads.
     "--trust-remote-code --no-trust-remote-code": _SWITCH,
     "--chat-template-content-format --guided-decoding-backend --scheduling-policy --seed "
-    "--block-size --swap-space --num-scheduler-steps --num-speculative-tokens --distributed-executor-backend "
+    "--block-size --swap-space --num-scheduler-steps --num-speculative-tokens "
     "--compilation-config -cc -O --max-seq-len-to-capture --attention-backend --prefix-caching-hash-algo "
     "--uvicorn-log-level --max-log-len --api-server-count": _HINT,
     # What a worker acts on, and the other services drop.
@@ -85,12 +90,12 @@ _TABLE = {
     "--limit-mm-per-prompt": _HINT._replace(unless_own=True),
     # What works with some values only.
     "--quantization -q": Rule(
-        {"int[48]": "--quantization={}", "(awq|gptq)(_marlin)?|compressed-tensors|mxfp4|gguf": ""},
-        "leave it out for a quantized checkpoint, or round a float one with --quantization int8 or int4",
+        {"int[48]|fp8": "--quantization={}", "(awq|gptq)(_marlin)?|compressed-tensors|mxfp4|gguf": ""},
+        "leave it out for a quantized checkpoint, or round a float one with --quantization int8, int4 or fp8",
     ),
     "--kv-cache-dtype": Rule(
-        {"auto|b?float16|float32|int8": "--kv-cache-dtype={}"},
-        "choose auto, float32, float16, bfloat16 or, on cpu, int8",
+        {"auto|b?float16|float32|int8": "--kv-cache-dtype={}", "fp8|fp8_e4m3": "--kv-cache-dtype=fp8"},
+        "choose auto, float32, float16, bfloat16, on cpu int8, or on cuda fp8, which is E4M3",
     ),
     "--load-format": Rule({"auto|dummy": "--load-format={}", "hf|safetensors|gguf": ""}, _SAFETENSORS),
     "--tokenizer-mode --config-format": _only("auto|hf", _SAFETENSORS),
@@ -101,8 +106,9 @@ _TABLE = {
     "--generation-config": Rule({"auto": "--generation-config={}", "vllm": ""}, _SEND_OPTIONS),
     "--lora-dtype": _only("auto", "an adapter is exact on cpu, and has the model's --dtype on cuda"),
     "--max-logprobs": _only(r"1?\d|20", "a request may ask for 20 at most"),
-    "--pipeline-parallel-size -pp": _only("1", "a model must fit one GPU; --quantization makes it smaller"),
-    "--cpu-offload-gb": _only(r"0(\.0)?", "use --quantization to make the model fit, or --device cpu"),
+    "--pipeline-parallel-size -pp": _only("1", "divide the model with --tensor-parallel-size"),
+    "--nnodes": _only("1", "the GPUs of --tensor-parallel-size must be in one machine"),
+    "--cpu-offload-gb": _only(r"0(\.0)?", "make the model fit with --quantization or --tensor-parallel-size, or use --device cpu"),
     "--data-parallel-size -dp": _only("1", "use --workers N, or run one `steeple worker` for each GPU"),
     # What Steeple does in another way, or not at all.
     "--config": _refused("give the settings as flags, or as STEEPLE_<NAME> in the environment"),
@@ -125,7 +131,6 @@ _TABLE = {
         "an adapter changes only the text model, and a request names it as its model"
     ),
     "--long-lora-scaling-factors --enable-lora-bias": _refused("merge such an adapter into its model"),
-    "--enable-expert-parallel": _refused("models with experts are not served"),
     "--enable-log-requests --enable-log-outputs": _refused("text is never logged; --perf-log-dir records each request"),
     "--allowed-local-media-path": _refused("the server's files are never read; send each image as a data: URL"),
     "--tool-parser-plugin": _refused("choose a --tool-call-parser; a required or named tool works with any model"),

@@ -27,6 +27,8 @@ def parse(line, command="serve"):
         ("--model=m --max_model_len 4k --dtype=float", "m --max-model-len 4000 --dtype float32"),
         ("m --max-model-len=4K --max-num-batched-tokens 1.1k", "m --max-model-len 4096 --max-num-batched-tokens 1100"),
         ("m --max-model-len -1 -q awq --load-format safetensors -dp 1 --generation-config vllm", "m"),
+        ("m -q fp8 --kv-cache-dtype fp8_e4m3 --calculate-kv-scales", "m --quantization fp8 --kv-cache-dtype fp8"),
+        ("-ep m -tp 4 --distributed-executor-backend mp --disable-custom-all-reduce", "m --tensor-parallel-size 4"),
         ("m -q int8 --speculative-model small", "m --quantization int8 --draft-model small"),
         ("m --served-model-name a b_c d --port 1", "m --served-model-name=a --served-model-aliases=b_c,d --port 1"),
         ("--served-model-name a b --model m", "m --served-model-name=a --served-model-aliases=b"),
@@ -46,9 +48,9 @@ def test_a_vllm_command_line_means_the_same(theirs, ours):
 
 
 def test_a_worker_takes_them_too_and_dropped_flags_are_kept_for_the_log():
-    ctx = parse("m --served-model-name a b --trust_remote_code --swap-space 4", "worker")
+    ctx = parse("m --served-model-name a b --trust_remote_code --swap-space 4 --enable-expert-parallel", "worker")
     assert (ctx.params["model"], ctx.params["served_model_name"], ctx.params["served_model_aliases"]) == ("m", "a", "b")
-    assert ctx.meta[DROPPED] == ["--trust-remote-code", "--swap-space"]
+    assert ctx.meta[DROPPED] == ["--trust-remote-code", "--swap-space", "--enable-expert-parallel"]
 
 
 @pytest.mark.parametrize(
@@ -58,8 +60,9 @@ def test_a_worker_takes_them_too_and_dropped_flags_are_kept_for_the_log():
         ("""--kv-transfer-config '{"password": "secret"}'""", "--role prefill or decode"),
         ("--kv-offloading-size 8", "--kv-store FOLDER with --kv-store-size"),
         ("-pp 2", "-pp 2 is not supported"),
-        ("--quantization fp8", "--quantization fp8 is not supported"),
-        ("--kv-cache-dtype fp8", "choose auto"),
+        ("--nnodes 2", "in one machine"),
+        ("--quantization bitsandbytes", "--quantization bitsandbytes is not supported"),
+        ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype fp8_e5m2 is not supported: choose auto"),
         ("--generation-config some/folder", "with each request"),
         ("--hf-overrides.rope_theta=1", "config.json"),
         ("--hf-token=secret", "set HF_TOKEN"),
