@@ -58,6 +58,7 @@ x-worker-environment: &worker-environment
   STEEPLE_MAX_NUM_SEQS:
   STEEPLE_MAX_NUM_BATCHED_TOKENS:
   STEEPLE_NUM_KV_BLOCKS:
+  STEEPLE_TENSOR_PARALLEL_SIZE:
 
 # Not for Spyre, whose KV cache cannot be read from the host.
 x-store-environment: &store-environment
@@ -104,6 +105,7 @@ services:
       scheduler: {condition: service_healthy}
       worker: {condition: service_started}
       worker-cuda: {condition: service_started, required: false}
+      worker-multi-gpu: {condition: service_started, required: false}
       worker-spyre: {condition: service_started, required: false}
       worker-prefill: {condition: service_started, required: false}
       worker-decode: {condition: service_started, required: false}
@@ -194,19 +196,38 @@ services:
       <<: *encoder-environment
       STEEPLE_MODEL: ${RERANKER_MODEL:-cross-encoder/ms-marco-MiniLM-L6-v2}
 
-  worker-cuda:
+  worker-cuda: &cuda-worker
     <<: *worker
     profiles: [cuda]
     image: steeple-worker-cuda
     build: {context: ., target: worker-cuda, args: [TORCH_CUDA_INDEX_URL]}
     command: [worker, --device=cuda]
-    environment:
+    environment: &cuda-environment
       <<: [*worker-environment, *store-environment]
+      STEEPLE_CUDA_KERNELS:
     deploy:
       resources:
         reservations:
           devices:
             - {driver: nvidia, device_ids: ["${WORKER_GPU:-0}"], capabilities: [gpu]}
+
+  # One model on several GPUs, with a rank on each.
+  worker-multi-gpu:
+    <<: *cuda-worker
+    profiles: [multi-gpu]
+    image: steeple-worker-multi-gpu
+    environment:
+      <<: *cuda-environment
+      STEEPLE_TENSOR_PARALLEL_SIZE: &num-gpus ${STEEPLE_TENSOR_PARALLEL_SIZE:-2}
+      NCCL_DEBUG:
+    # NCCL's ranks share pinned buffers in /dev/shm, which has 64 MB by default. It stays writable with read_only.
+    shm_size: 2g
+    ulimits: {memlock: -1}
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: *num-gpus, capabilities: [gpu]}
 
   worker-spyre:
     <<: *worker
@@ -219,7 +240,6 @@ services:
     command: [worker, --device=spyre]
     environment:
       <<: *worker-environment
-      STEEPLE_TENSOR_PARALLEL_SIZE:
       STEEPLE_MAX_BATCH_TKV:
       STEEPLE_COMPILE_CACHE:
       STEEPLE_REQUIRE_PRECOMPILED:

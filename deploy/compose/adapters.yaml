@@ -10,5 +10,6 @@ services:
         read_only: true
         bind: {create_host_path: false}
   worker-cuda: *adapters
+  worker-multi-gpu: *adapters
   worker-prefill: *adapters
   worker-decode: *adapters

@@ -16,7 +16,7 @@ from tests.deploy.manifests import compose_services, images, output, tool
 from tests.support.stack import ROOT, http_get
 
 OURS = ["gateway", "scheduler", "worker", "worker-cuda", "worker-spyre", "embedder", "reranker"]
-OURS += ["worker-prefill", "worker-decode"]
+OURS += ["worker-prefill", "worker-decode", "worker-multi-gpu"]
 MONITORING = ROOT / "deploy/monitoring"
 PANELS = [panel for panel in json.loads((MONITORING / "dashboard.json").read_text())["panels"] if "targets" in panel]
 
@@ -57,6 +57,7 @@ def complete(compose, key=API_KEY, **body):
     ("profile", "added"),
     [
         ("cuda", {"worker-cuda"}),
+        ("multi-gpu", {"worker-multi-gpu"}),
         ("spyre", {"worker-spyre"}),
         ("monitoring", {"prometheus", "grafana"}),
         ("retrieval", {"embedder", "reranker"}),
@@ -91,6 +92,16 @@ def test_an_encoder_takes_none_of_the_chat_models_settings(monkeypatch):
     services = compose_services("retrieval", STEEPLE_MODEL="chat", STEEPLE_MAX_MODEL_LEN="4096", EMBEDDER_MODEL="mine")
     settings = parse_settings(services["embedder"]["command"], services["embedder"]["environment"], monkeypatch)
     assert (settings["model"], settings["max_model_len"], settings["quantization"]) == ("mine", None, None)
+
+
+def test_a_worker_gets_a_gpu_for_each_rank_and_the_shared_memory_for_nccl(services):
+    with_four = compose_services("*", STEEPLE_TENSOR_PARALLEL_SIZE="4")
+    for size, service in (2, services["worker-multi-gpu"]), (4, with_four["worker-multi-gpu"]):
+        (gpus,) = service["deploy"]["resources"]["reservations"]["devices"]
+        assert gpus["count"] == int(service["environment"]["STEEPLE_TENSOR_PARALLEL_SIZE"]) == size
+        assert int(service["shm_size"]) >= 1 << 30 and service["ulimits"] == {"memlock": -1} and service["read_only"]
+    given = {name for name in OURS if with_four[name]["environment"].get("STEEPLE_TENSOR_PARALLEL_SIZE") == "4"}
+    assert given == {name for name in OURS if name.startswith("worker")}
 
 
 def test_grafana_is_given_the_dashboard_and_its_data_source(services):

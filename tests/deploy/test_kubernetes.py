@@ -11,7 +11,8 @@ from tests.deploy.manifests import images, kubernetes_objects, of_kind
 from tests.support.stack import ROOT, http_get
 
 SECRETS = {"steeple-credentials": {"api-key": API_KEY, "internal-token": TOKEN}}
-OVERLAYS, ENCODERS = ["base", "cuda", "spyre"], ["embedder", "reranker"]
+OVERLAYS, ENCODERS = ["base", "cuda", "multi-gpu", "spyre"], ["embedder", "reranker"]
+DEVICES = {"base": "cpu", "multi-gpu": "cuda"}
 each_overlay = pytest.mark.parametrize("overlay", OVERLAYS)
 
 
@@ -63,8 +64,18 @@ def test_a_pod_accepts_its_settings_and_has_time_to_drain(overlay, role, monkeyp
     assert int(pod.metadata["annotations"]["prometheus.io/port"]) == settings["metrics_port"]
     assert settings["internal_token"] == TOKEN and pod.spec["enableServiceLinks"] is False
     if role == "worker":
-        assert settings["device"] == pod.image.env["STEEPLE_DEVICE"] == overlay.replace("base", "cpu")
-        assert pod.container["resources"]["limits"].get("ibm.com/spyre_pf", 1) == settings["tensor_parallel_size"]
+        assert settings["device"] == pod.image.env["STEEPLE_DEVICE"] == DEVICES.get(overlay, overlay)
+        limits = pod.container["resources"]["limits"]
+        assert int(limits.get("ibm.com/spyre_pf", limits.get("nvidia.com/gpu", 1))) == settings["tensor_parallel_size"]
+
+
+def test_a_worker_with_several_gpus_has_shared_memory_beside_a_read_only_root():
+    pod = Pod("multi-gpu", "steeple-worker")
+    mounts = {mount["mountPath"]: mount["name"] for mount in pod.container["volumeMounts"]}
+    volumes = {volume["name"]: volume["emptyDir"] for volume in pod.spec["volumes"]}
+    assert int(pod.container["resources"]["limits"]["nvidia.com/gpu"]) > 1
+    assert volumes[mounts["/dev/shm"]]["medium"] == "Memory" and mounts.keys() == {"/dev/shm", "/cache", "/tmp"}
+    assert pod.container["securityContext"]["readOnlyRootFilesystem"]
 
 
 @each_overlay
