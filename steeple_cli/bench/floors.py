@@ -4,7 +4,9 @@ import platform
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,17 +14,29 @@ import torch.nn.functional as F
 from steeple.common.settings import StartupError
 from steeple_cli.bench.workloads import Group
 from worker_svc.devices.cuda.gpu import Gpu
+from worker_svc.devices.cuda.packing import packed_format
+from worker_svc.models.checkpoint import Checkpoint
 from worker_svc.models.checkpoint.opening import open_checkpoint
-from worker_svc.models.kv_cache import head_bytes, state_bytes
-from worker_svc.models.spec import Experts, Mlp
+from worker_svc.models.checkpoint.shapes import expert_shapes
+from worker_svc.models.kv_cache import FP8, head_bytes, state_bytes
+from worker_svc.models.sharding import check_divides
+from worker_svc.models.spec import Experts, Mlp, Shard
 from worker_svc.settings import WorkerSettings
 from worker_svc.step.states import StateSizes
 from worker_svc.weights import mxfp4
-from worker_svc.weights.rounding import BITS, GROUP
+from worker_svc.weights.matrix import Quantized
+from worker_svc.weights.stored import Stored
 
 DTYPE = torch.bfloat16
 # The bytes copied, far more than any cache holds, and the rows of the matmul.
 TRIAL_SIZES = {"cuda": (1 << 30, 4096), "cpu": (1 << 27, 256)}
+# The first whose tensor cores multiply FP8.
+FP8_CAPABILITY = (8, 9)
+
+
+class Parameters(NamedTuple):
+    number: int
+    bytes_each: float
 
 
 @dataclass(frozen=True)
@@ -42,11 +56,13 @@ class Floors:
     # What the layers with each window read, for each token within it.
     window_bytes_per_token: dict[int, int] = field(default_factory=dict)
     state_bytes_per_request: int = 0  # What the recurrent layers keep, which each step reads and writes.
+    bytes_per_head_parameter: float = DTYPE.itemsize
 
     def decode_seconds(self, batch_size: int, context: float) -> float:
         """It counts the experts that the batch would choose if each token chose evenly, and by itself."""
         experts = self.expert_parameters * (1 - (1 - self.chosen_share) ** batch_size)
-        weights = (self.layer_parameters + self.head_parameters) * self.bytes_per_parameter
+        weights = self.layer_parameters * self.bytes_per_parameter
+        weights += self.head_parameters * self.bytes_per_head_parameter
         weights += experts * self.bytes_per_expert_parameter
         windows = sum(min(context, window) * size for window, size in self.window_bytes_per_token.items())
         each = context * self.kv_bytes_per_token + windows + 2 * self.state_bytes_per_request
@@ -62,21 +78,21 @@ class Floors:
 
 
 def measure_floors(worker: WorkerSettings) -> Floors:
+    """With tensor parallelism they are one rank's, on one GPU, and allow nothing for the ranks' exchanges."""
     gpu = Gpu(1.0) if worker.device == "cuda" else None
-    checkpoint = open_checkpoint(worker)
+    whole = open_checkpoint(worker)
+    check_divides(whole.spec, worker.tensor_parallel_size, bool(whole.quantization))
+    checkpoint = whole.sharded(Shard(0, worker.tensor_parallel_size))
     spec = checkpoint.spec
-    in_layers = checkpoint.names.layer.partition("{")[0]
-    matrices = [shape for name, shape in checkpoint.expected_shapes().items() if in_layers in name and len(shape) == 2]
+    layers, head, experts = map(_weigh, _matrices(checkpoint))
     mixtures = [layer.mlp for layer in spec.layers if isinstance(layer.mlp, Experts)]
-    expert_parameters = sum(3 * spec.hidden_size * mlp.each.width * mlp.count for mlp in mixtures)
+    cache_dtype = FP8 if worker.kv_cache_dtype == "fp8" else DTYPE
     kv_bytes = Counter[int | None]()
     for mixer in spec.attentions:  # One that shares another's cache reads it again.
-        kv_bytes[mixer.window] += 2 * mixer.num_kv_heads * head_bytes(mixer.head_dim, DTYPE)
-    # A group of integers shares one float16 scale, and one of MXFP4 a byte.
-    bytes_per_parameter = BITS[worker.quantization] / 8 + 2 / GROUP if worker.quantization else DTYPE.itemsize
-    has_mxfp4 = any(tensor.format == mxfp4.FORMAT for tensor in checkpoint.tensors.values())
+        kv_bytes[mixer.window] += 2 * mixer.num_kv_heads * head_bytes(mixer.head_dim, cache_dtype)
+    in_fp8 = gpu is not None and worker.quantization == "fp8" and torch.cuda.get_device_capability() >= FP8_CAPABILITY
     try:
-        rates = _rates(worker.device, spec.hidden_size, 2 * _active_width(spec.layers[0].mlp))
+        rates = _rates(worker.device, spec.hidden_size, 2 * _active_width(spec.layers[0].mlp), in_fp8)
     except torch.OutOfMemoryError:
         raise StartupError("the GPU has too little free memory to measure its bandwidth") from None
     if gpu:
@@ -84,30 +100,68 @@ def measure_floors(worker: WorkerSettings) -> Floors:
     return Floors(
         gpu.name if gpu else f"{platform.machine()} CPU",
         *rates,
-        sum(outputs * inputs for outputs, inputs in matrices) - expert_parameters,
-        spec.vocab_size * spec.hidden_size,
+        layers.number,
+        head.number,
         kv_bytes[None],
-        bytes_per_parameter,
-        expert_parameters,
+        layers.bytes_each,
+        experts.number,
         mixtures[0].top_k / mixtures[0].count if mixtures else 0.0,
-        mxfp4.BITS / 8 + 1 / mxfp4.GROUP if has_mxfp4 else bytes_per_parameter,
+        experts.bytes_each,
         {window: size for window, size in kv_bytes.items() if window},
         state_bytes(spec, StateSizes(num_live=1)) - state_bytes(spec, StateSizes()),
+        head.bytes_each,
     )
+
+
+def _matrices(checkpoint: Checkpoint) -> tuple[list[Stored], list[Stored], list[Stored]]:
+    """As the worker loads them: the layers' that every token passes through, the head, and the experts'."""
+    names = checkpoint.names
+    tensors = checkpoint.reader(DTYPE).tensors
+    head = tensors[f"{names.embedding if checkpoint.is_tied else names.head}.weight"]
+    experts = [tensors.pop(name) for name, _ in expert_shapes(checkpoint.spec, names)]
+    in_layers = names.layer.partition("{")[0]
+    return [each for name, each in tensors.items() if in_layers in name and len(each.shape) == 2], [head], experts
+
+
+def _weigh(matrices: list[Stored]) -> Parameters:
+    row_bytes: dict[object, float] = {}
+    count = 0
+    total = 0.0
+    for matrix in matrices:
+        outputs, inputs = matrix.shape
+        if (kind := (matrix.format, matrix.bits, inputs)) not in row_bytes:
+            row_bytes[kind] = _row_bytes(matrix)
+        count += outputs * inputs
+        total += outputs * row_bytes[kind]
+    return Parameters(count, total / count if count else DTYPE.itemsize)
+
+
+def _row_bytes(matrix: Stored) -> float:
+    inputs = matrix.shape[1]
+    if matrix.format == mxfp4.FORMAT:  # The file's own size, which is less than the worker holds.
+        return inputs * (mxfp4.BITS / 8 + 1 / mxfp4.GROUP)
+    row = matrix.read(slice(0, 1))
+    return packed_format(row).row_bytes(inputs) if isinstance(row, Quantized) else inputs * DTYPE.itemsize
 
 
 def _active_width(mlp: Mlp | Experts) -> int:
     return mlp.top_k * mlp.each.width if isinstance(mlp, Experts) else mlp.width
 
 
-def _rates(device: str, inputs: int, outputs: int) -> tuple[float, float]:
+def _rates(device: str, inputs: int, outputs: int, in_fp8: bool) -> tuple[float, float]:
     num_bytes, rows = TRIAL_SIZES[device]
     source, target = torch.ones(2, num_bytes, dtype=torch.uint8, device=device)
     # Random, since a GPU that multiplies zeros draws less power and runs at a higher clock.
     x, weight = (torch.randn(size, inputs, dtype=DTYPE, device=device) for size in (rows, outputs))
     copy = _best_seconds(lambda: target.copy_(source))
-    matmul = _best_seconds(lambda: F.linear(x, weight))
+    matmul = _best_seconds(_fp8_matmul(x, weight) if in_fp8 else partial(F.linear, x, weight))
     return 2 * num_bytes / copy, 2 * rows * inputs * outputs / matmul
+
+
+def _fp8_matmul(x: torch.Tensor, weight: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """In its fastest form, with one scale for each side. torch wants the second one in column-major order."""
+    one = torch.ones((), device=x.device)
+    return partial(torch._scaled_mm, x.to(FP8), weight.to(FP8).T, one, one, out_dtype=DTYPE, use_fast_accum=True)
 
 
 def _best_seconds(operation: Callable[[], torch.Tensor], repeats: int = 20) -> float:

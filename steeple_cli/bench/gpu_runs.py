@@ -1,7 +1,7 @@
 """The runs of `steeple bench-gpu`. Each prints its figures, and returns them."""
 
 from itertools import pairwise
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 import click
@@ -16,6 +16,7 @@ SAMPLINGS: dict[str, dict[str, Any]] = {
     "temperature": PLAIN,
     "filters and penalties": PLAIN | {"top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1, "frequency_penalty": 0.5},
 }
+NUM_PREFILLS = 9
 
 
 async def decode(target: Target, group: Group, floors: Floors) -> dict[str, Any]:
@@ -40,6 +41,15 @@ async def throughput(target: Target, group: Group, concurrency: int, floors: Flo
     load = f"{group.count} x ({group.input_len} in, {group.output_len} out), {concurrency} at a time"
     click.echo(f"throughput, {load}: {speed:.0f} tokens/s, floor {best:.0f}, {speed / best:.0%} of the floor")
     return {"tokens_per_second": speed, "floor_tokens_per_second": best}
+
+
+async def prefill(target: Target, length: int) -> dict[str, Any]:
+    """The median time to first token of new prompts, one at a time."""
+    workload = Workload("prefill", (Group(NUM_PREFILLS, length, 1),), (), concurrency=1)
+    traces = await run_workload(target, workload, target.vocab_size, f"prefill/{length}")
+    seconds = median(trace.chunks[0] - trace.sent for trace in traces)
+    click.echo(f"prefill of {length} tokens: TTFT {seconds * 1e3:.1f} ms")
+    return {"length": length, "seconds": seconds}
 
 
 async def long_prompt(target: Target, length: int, num_streams: int) -> dict[str, Any]:
