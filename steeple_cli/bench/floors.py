@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from math import prod
 from time import perf_counter
 from typing import NamedTuple
 
@@ -14,7 +15,6 @@ import torch.nn.functional as F
 from steeple.common.settings import StartupError
 from steeple_cli.bench.workloads import Group
 from worker_svc.devices.cuda.gpu import Gpu
-from worker_svc.devices.cuda.packing import packed_format
 from worker_svc.models.checkpoint import Checkpoint
 from worker_svc.models.checkpoint.opening import open_checkpoint
 from worker_svc.models.checkpoint.shapes import expert_shapes
@@ -24,7 +24,7 @@ from worker_svc.models.spec import Experts, Mlp, Shard
 from worker_svc.settings import WorkerSettings
 from worker_svc.step.states import StateSizes
 from worker_svc.weights import mxfp4
-from worker_svc.weights.matrix import Quantized
+from worker_svc.weights.rounding import GROUP
 from worker_svc.weights.stored import Stored
 
 DTYPE = torch.bfloat16
@@ -84,7 +84,7 @@ def measure_floors(worker: WorkerSettings) -> Floors:
     check_divides(whole.spec, worker.tensor_parallel_size, bool(whole.quantization))
     checkpoint = whole.sharded(Shard(0, worker.tensor_parallel_size))
     spec = checkpoint.spec
-    layers, head, experts = map(_weigh, _matrices(checkpoint))
+    layers, head, experts = (_parameters(matrices, worker.quantization) for matrices in _matrices(checkpoint))
     mixtures = [layer.mlp for layer in spec.layers if isinstance(layer.mlp, Experts)]
     cache_dtype = FP8 if worker.kv_cache_dtype == "fp8" else DTYPE
     kv_bytes = Counter[int | None]()
@@ -123,25 +123,21 @@ def _matrices(checkpoint: Checkpoint) -> tuple[list[Stored], list[Stored], list[
     return [each for name, each in tensors.items() if in_layers in name and len(each.shape) == 2], [head], experts
 
 
-def _weigh(matrices: list[Stored]) -> Parameters:
-    row_bytes: dict[object, float] = {}
-    count = 0
-    total = 0.0
-    for matrix in matrices:
-        outputs, inputs = matrix.shape
-        if (kind := (matrix.format, matrix.bits, inputs)) not in row_bytes:
-            row_bytes[kind] = _row_bytes(matrix)
-        count += outputs * inputs
-        total += outputs * row_bytes[kind]
-    return Parameters(count, total / count if count else DTYPE.itemsize)
+def _parameters(matrices: list[Stored], quantization: str | None) -> Parameters:
+    number = sum(prod(matrix.shape) for matrix in matrices)
+    num_bytes = sum(prod(matrix.shape) * _bytes_each(matrix, quantization) for matrix in matrices)
+    return Parameters(number, num_bytes / number if number else DTYPE.itemsize)
 
 
-def _row_bytes(matrix: Stored) -> float:
-    inputs = matrix.shape[1]
-    if matrix.format == mxfp4.FORMAT:  # The file's own size, which is less than the worker holds.
-        return inputs * (mxfp4.BITS / 8 + 1 / mxfp4.GROUP)
-    row = matrix.read(slice(0, 1))
-    return packed_format(row).row_bytes(inputs) if isinstance(row, Quantized) else inputs * DTYPE.itemsize
+def _bytes_each(matrix: Stored, quantization: str | None) -> float:
+    """The format's own size. What a device pads or widens must not raise its floor."""
+    if matrix.bits is None:
+        return DTYPE.itemsize
+    if matrix.format == mxfp4.FORMAT:  # A group shares a scale of one byte.
+        return mxfp4.BITS / 8 + 1 / mxfp4.GROUP
+    if quantization == "fp8":  # A row shares a float32 scale.
+        return 1 + 4 / matrix.shape[1]
+    return matrix.bits / 8 + 2 / GROUP  # A group shares a float16 scale.
 
 
 def _active_width(mlp: Mlp | Experts) -> int:

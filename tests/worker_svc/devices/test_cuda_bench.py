@@ -7,7 +7,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from benchmarks.gpu_check import GPT_OSS_20B, GRANITE_4_H_MICRO, QWEN3_5_9B
+from benchmarks.gpu_check.shapes import GPT_OSS_20B, GRANITE_4_H_MICRO, QWEN3_5_9B
 from steeple_cli.bench.floors import Floors, measure_floors
 from steeple_cli.bench.gpu import GRANITE_8B
 from steeple_cli.bench.gpu_runs import SAMPLINGS, full_batch_gaps
