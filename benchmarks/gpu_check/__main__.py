@@ -75,7 +75,7 @@ def parse(arguments: Sequence[str] | None) -> tuple[Path, list[str] | None, Opti
 
 def main(arguments: Sequence[str] | None = None) -> int:
     path, chosen, options = parse(arguments)
-    num_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    num_gpus = torch.cuda.device_count()
     report = Report(torch.__version__, options, {"has a GPU": options.device == "cuda" and num_gpus > 0})
     for name in chosen or PARTS:
         part = PARTS[name]
