@@ -108,7 +108,9 @@ _TABLE = {
     "--max-logprobs": _only(r"1?\d|20", "a request may ask for 20 at most"),
     "--pipeline-parallel-size -pp": _only("1", "divide the model with --tensor-parallel-size"),
     "--nnodes": _only("1", "the GPUs of --tensor-parallel-size must be in one machine"),
-    "--cpu-offload-gb": _only(r"0(\.0)?", "make the model fit with --quantization or --tensor-parallel-size, or use --device cpu"),
+    "--cpu-offload-gb": _only(
+        r"0(\.0)?", "make the model fit with --quantization or --tensor-parallel-size, or use --device cpu"
+    ),
     "--data-parallel-size -dp": _only("1", "use --workers N, or run one `steeple worker` for each GPU"),
     # What Steeple does in another way, or not at all.
     "--config": _refused("give the settings as flags, or as STEEPLE_<NAME> in the environment"),

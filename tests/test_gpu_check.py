@@ -130,7 +130,9 @@ def test_a_bad_argument_stops_it_before_any_run(machine, capsys, argument, messa
 
 
 def test_every_test_for_a_gpu_is_in_a_part():
-    marked = {path for path in (ROOT / "tests").rglob("test_*.py") if re.search(r"pytest\.mark\.triton", path.read_text())}
+    marked = {
+        path for path in (ROOT / "tests").rglob("test_*.py") if re.search(r"pytest\.mark\.triton", path.read_text())
+    }
     assert marked <= {ROOT / run.path for run in RUNS if isinstance(run, runs.KernelTests)}
     words = {run.word for run in RUNS if isinstance(run, runs.ServerTests)}
     names = re.findall(r"^def (test_\w+)", (ROOT / runs.SERVER_TESTS).read_text(), re.MULTILINE)

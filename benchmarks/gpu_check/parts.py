@@ -71,6 +71,8 @@ PARTS = {
     "fp8-speed": Part([Bench("FP8", [FP8])], targets.fp8_speed),
     "fp8-timed-speed": Part([Bench("FP8 with timed kernels", [FP8, TIMED])], targets.fp8_speed),
     "int4-speed": Part([BASELINE, Bench("int4", [INT4, *ANY_BATCH])], targets.int4_speed),
-    "int4-timed-speed": Part([BASELINE, Bench("int4 with timed kernels", [INT4, TIMED, *ANY_BATCH])], targets.int4_speed),
+    "int4-timed-speed": Part(
+        [BASELINE, Bench("int4 with timed kernels", [INT4, TIMED, *ANY_BATCH])], targets.int4_speed
+    ),
     "experts-speed": Part([Bench("Qwen3-30B-A3B", FLOOR_BATCHES, shapes.QWEN3_30B_A3B)], targets.experts_speed),
 }

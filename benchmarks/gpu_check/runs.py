@@ -103,7 +103,9 @@ def run_module(*arguments: str, variables: Mapping[str, str] | None = None) -> R
     command = [sys.executable, "-u", "-m", *arguments]
     environment = {**os.environ, **(variables or {})}
     lines = []
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
         for line in process.stdout or ():
             print(line, end="", flush=True)
             lines.append(line)

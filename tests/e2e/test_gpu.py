@@ -55,7 +55,9 @@ WRITERS = {
 def serving(stack, model, scheduler=None, **options):
     """A client. The worker has few buckets, so that it starts quickly."""
     small = {"dtype": "float16", "max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 64}
-    stack.start(model, scheduler=scheduler, device=DEVICE, **small | {"num_kv_blocks": 33, "speculate": False} | options)
+    stack.start(
+        model, scheduler=scheduler, device=DEVICE, **small | {"num_kv_blocks": 33, "speculate": False} | options
+    )
     with stack.client() as client:
         yield client
 

@@ -32,7 +32,9 @@ def cuda_cache_dtype(settings: WorkerSettings, dtype: torch.dtype) -> torch.dtyp
     return require_cache_dtype(settings, dtype, "cuda", ", or is fp8")
 
 
-def require_cache_dtype(settings: WorkerSettings, dtype: torch.dtype, device: str, alternative: str = "") -> torch.dtype:
+def require_cache_dtype(
+    settings: WorkerSettings, dtype: torch.dtype, device: str, alternative: str = ""
+) -> torch.dtype:
     """For a device whose cache can only have the type that it computes in."""
     name = str(dtype).removeprefix("torch.")
     if settings.kv_cache_dtype not in ("auto", name):

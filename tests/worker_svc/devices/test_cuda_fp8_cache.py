@@ -197,7 +197,9 @@ def test_the_pool_has_nearly_twice_the_blocks_beside_a_draft_model_and_another_f
 def test_other_devices_refuse_it_and_cuda_refuses_int8(wide):
     for device in "cpu", "spyre", "spyre-eager":
         with pytest.raises(StartupError, match=f"--kv-cache-dtype fp8 is for --device cuda, not {device};"):
-            _load_generator(WorkerSettings(model=str(wide), device=device, kv_cache_dtype="fp8"), None, AnnounceRequest())
+            _load_generator(
+                WorkerSettings(model=str(wide), device=device, kv_cache_dtype="fp8"), None, AnnounceRequest()
+            )
     with pytest.raises(StartupError, match="--kv-cache-dtype int8 is not possible on cuda.* or is fp8"):
         cuda(wide, kv_cache_dtype="int8")
 
