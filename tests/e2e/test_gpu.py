@@ -1,4 +1,4 @@
-"""Real workers on a GPU, with graphs and NCCL. Only `python -m benchmarks.gpu_check` runs these, by a word in each name."""
+"""Real workers on a GPU, with graphs and NCCL. `python -m benchmarks.gpu_check` picks each by a word in its name."""
 
 import json
 import os

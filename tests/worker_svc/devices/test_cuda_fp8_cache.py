@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,22 +16,24 @@ pytest.importorskip("triton")
 import triton
 import triton.language as tl
 
-from steeple.common.blocks import BLOCK_SIZE, Pool
+from steeple.common.blocks import BLOCK_SIZE
 from steeple.common.settings import StartupError
 from steeple.v1.scheduler_pb2 import AnnounceRequest
 from tests.support.checkpoints import attention_spec, ids, opened, reference_logits, write_checkpoint
-from tests.support.engine import Engine
+from tests.support.engine import Engine, request_for
 from tests.support.gpu import HostGpu, any_gpu, assert_close, both_ops, cuda, teach_interpreter_bfloat16, there
+from tests.support.ranks import Ranks
 from tests.support.stack import ROOT
 from worker_svc.devices.cuda import attention
 from worker_svc.devices.cuda.device import CudaDevice
 from worker_svc.devices.cuda.fp8_cache import decode, encode
 from worker_svc.devices.cuda.memory import CONTEXT_BYTES, GRAPHS_BYTES, weight_bytes
 from worker_svc.devices.timing import lone_row
-from worker_svc.kv.memory import DeviceMemory
+from worker_svc.kv.opening import connect
+from worker_svc.kv.stores.folder import FolderStore
 from worker_svc.main import _load_generator
 from worker_svc.models.decoder.ops import AttentionWeights
-from worker_svc.models.kv_cache import FP8, block_bytes
+from worker_svc.models.kv_cache import FP8
 from worker_svc.settings import WorkerSettings
 from worker_svc.step.batch import Batch
 
@@ -154,12 +158,11 @@ def test_a_value_that_is_not_finite_is_not_hidden(bad):
 
 
 def test_a_model_with_windows_and_shared_layers_is_near_transformers(tmp_path):
-    """E4M3 moves an element by up to 6%. This model's logits move by 0.3% with 16 bits, and by 100% with a wrong key."""
+    """E4M3 moves an element by up to 6%. A wrong key would move the logits by about as much as they are."""
     folder = write_checkpoint(tmp_path, "gemma-4-small", sliding_window=3)
     engine = Engine(cuda(folder, dtype="float16", kv_cache_dtype="fp8", max_num_batched_tokens=4))
     (request,) = engine.generate([ids(4)], 2)
     expected = reference_logits(folder, request.tokens[:-1], 2)
-    print((engine.logits(request) - expected).norm() / expected.norm())
     assert (engine.logits(request) - expected).norm() < 0.15 * expected.norm()
 
 
@@ -169,16 +172,42 @@ def wide(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("wide"), **sizes)
 
 
-def test_a_block_that_is_copied_as_a_store_does_brings_its_scales(wide):
-    one, other = (cuda(wide, dtype="float16", kv_cache_dtype="fp8", max_num_batched_tokens=2) for _ in range(2))
-    one.forward(lone_row([5, 6]))
-    source, target = (DeviceMemory(device.view_cache(), 0) for device in (one, other))
-    data = np.empty(source.size(Pool.FULL), np.uint8)
-    one.view_cache().wait_for_steps()
-    source.read(Pool.FULL, 1, data)
-    target.write(Pool.FULL, 1, data)
-    assert len(data) == block_bytes(opened(wide).spec, FP8)
-    assert torch.equal(*(device.forward(lone_row([7], start=2, prefill_len=2)) for device in (one, other)))
+def test_a_request_moves_through_a_store_with_its_scales_and_no_other_type_may_read_it(wide, tmp_path):
+    small = {"dtype": "float16", "max_num_batched_tokens": 4}
+    device, other = (cuda(wide, kv_cache_dtype="fp8", **small) for _ in range(2))
+    alone = Engine(device)
+    expected = alone.logits(*alone.generate([ids(3)], 2))
+    store = FolderStore(tmp_path, 1 << 30)
+    engine = Engine(device, {"role": "prefill"}, store=store)
+    engine.core.submit([request := request_for(ids(3), 2)])
+    engine.core.plan(engine.replica, 0)  # Or a prompt this short would go straight to the decode worker.
+    decoder = engine.add_worker("decoder", other, replace(engine.limits, role="decode"))
+    engine.run([request])
+    assert decoder.totals.restored_tokens == 3 and torch.equal(engine.logits(request), expected)
+
+    plain = cuda(wide, **small)
+    for each in device, plain:
+        connect(store, WorkerSettings(), {"one fingerprint": each})
+    assert device.limits.store_identity != plain.limits.store_identity
+
+
+def test_two_ranks_match_one(tmp_path):
+    """Each head has its own scales, so dividing the heads changes no code."""
+    folder = write_checkpoint(tmp_path, num_hidden_layers=1)
+    options = {"dtype": "float16", "kv_cache_dtype": "fp8", "max_num_batched_tokens": 4, "enforce_eager": True}
+    one = cuda(folder, **options)
+    two = Ranks(folder, 2, open_one=partial(CudaDevice, gpu=any_gpu()), device="cuda", max_num_seqs=1, **options)
+    assert all(rank.cache.keys[0].dtype == torch.uint8 for rank in two.devices)
+    torch.testing.assert_close(two.forward(lone_row(ids(4))), one.forward(lone_row(ids(4))), atol=0.03, rtol=0)
+
+
+def test_drafts_that_are_rejected_leave_no_trace(wide):
+    """Their places are written again, scales too."""
+    drafted, plain = (cuda(wide, dtype="float16", kv_cache_dtype="fp8", max_num_batched_tokens=4) for _ in range(2))
+    drafted.forward(lone_row([5, 200, 201]))
+    plain.forward(lone_row([5]))
+    found, expected = (device.forward(lone_row([6], start=1, prefill_len=1)) for device in (drafted, plain))
+    assert torch.equal(found, expected)
 
 
 def test_the_pool_has_nearly_twice_the_blocks_beside_a_draft_model_and_another_fingerprint(wide, monkeypatch):
@@ -200,12 +229,12 @@ def test_other_devices_refuse_it_and_cuda_refuses_int8(wide):
             _load_generator(
                 WorkerSettings(model=str(wide), device=device, kv_cache_dtype="fp8"), None, AnnounceRequest()
             )
-    with pytest.raises(StartupError, match="--kv-cache-dtype int8 is not possible on cuda.* or is fp8"):
+    with pytest.raises(StartupError, match=r"--kv-cache-dtype int8 is not possible on cuda.* or is fp8"):
         cuda(wide, kv_cache_dtype="int8")
 
 
 def test_its_kernels_compile_with_the_gpus_own_conversion_and_without():
-    cases = [[90, "bfloat16", 32, 8, 128], [80, "bfloat16", 32, 8, 128]]
+    cases = [[90, "bfloat16", 32, 8, 128], [80, "float16", 8, 2, 64]]
     command = [sys.executable, "-m", "tests.support.compile_fp8_cache", json.dumps(cases)]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
