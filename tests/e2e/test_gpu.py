@@ -15,7 +15,7 @@ from benchmarks.gpu_check.runs import DEVICE_VARIABLE
 from steeple import image_part
 from tests.support import encoders, image_models
 from tests.support.adapters import save_with_peft
-from tests.support.checkpoints import assert_greedy, ids, write_checkpoint
+from tests.support.checkpoints import ids, reference_logits, write_checkpoint
 from tests.support.engine import load
 from tests.support.gguf_files import write_gguf
 from tests.support.quantized_checkpoints import change_tensors, write_awq, write_compressed, write_gptq
@@ -29,9 +29,10 @@ pytestmark = pytest.mark.skipif(not DEVICE, reason="gpu_check runs these")
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 30}
 # The last passes the windows, and takes several steps and blocks.
 PROMPTS = [ids(1), ids(20), ids(63), ids(200)]
-# How far a token's logit may lie below the reference's best. A wrong token's lies 4 or more below it, on average.
-MARGIN = 0.2
-FP8_MARGIN = 2.0
+# How far an output's logits may lie below the reference's best, on average. A wrong token's lies 2 to 10 below.
+MARGIN = 0.01
+QUANTIZED_MARGIN = 0.1
+FP8_MARGIN = 0.75
 # Wide enough for every format's groups.
 WIDE = {"hidden_size": 256, "intermediate_size": 512}
 # Every token takes every expert, so that no near tie in the routing can fall another way.
@@ -62,26 +63,28 @@ def serving(stack, model, scheduler=None, **options):
         yield client
 
 
-def generate_as_transformers(client, model, margin=MARGIN):
-    answers = client.generate_many(PROMPTS, **GREEDY)
-    for prompt, answer in zip(PROMPTS, answers, strict=True):
-        assert_greedy(model, prompt, answer.token_ids, margin)
-    return answers
-
-
 def assert_best(logits, output, margin=MARGIN):
     """The last of the logits are those that the output was chosen from."""
     logits = logits[-len(output) :]
-    assert (logits.amax(1) - logits[range(len(output)), output]).max() <= margin
+    assert (logits.amax(1) - logits[range(len(output)), output]).mean() <= margin
 
 
-def generate_as_the_cpu(client, model, margin=MARGIN, **options):
+def assert_greedy(model, prompt, output, margin=MARGIN):
+    assert_best(reference_logits(model, prompt + output[:-1]), output, margin)
+
+
+def generate_as_transformers(client, model, margin=MARGIN):
+    for prompt, answer in zip(PROMPTS, client.generate_many(PROMPTS, **GREEDY), strict=True):
+        assert_greedy(model, prompt, answer.token_ids, margin)
+
+
+def generate_as_the_cpu(client, model, **options):
     """For quantized weights. The CPU's readers are held to each format's own library in other tests."""
     reference = load(model, cpu_kernels="portable", **options)
     for prompt, answer in zip(PROMPTS, client.generate_many(PROMPTS, **GREEDY), strict=True):
         batch = lone_row(prompt + answer.token_ids[:-1])
         batch.wants_logits[:] = True
-        assert_best(reference.forward(batch), answer.token_ids, margin)
+        assert_best(reference.forward(batch), answer.token_ids, QUANTIZED_MARGIN)
 
 
 def restore_after_a_restart(stack, client, model, margin=MARGIN):
@@ -116,11 +119,11 @@ def test_bursts_and_single_steps(stack, tiny, max_burst_ms):
 def test_drafts_from_a_small_model(stack, tmp_path):
     """The large model is the small one with more layers, which add nothing. So drafts are cheap, and right."""
     small = write_checkpoint(tmp_path / "small", num_hidden_layers=1)
-    large = with_idle_layers(small, tmp_path / "large", 32)
+    large = with_idle_layers(small, tmp_path / "large", 128)
     with serving(stack, large, speculate=True, draft_model=small) as client:
         generate_as_transformers(client, small)
         alone = client.generate(PROMPTS[1], **GREEDY)
-    assert_greedy(small, PROMPTS[1], alone.token_ids, MARGIN)
+    assert_greedy(small, PROMPTS[1], alone.token_ids)
     assert alone.timings.num_accepted_tokens > 0
 
 
@@ -138,7 +141,7 @@ def with_idle_layers(model, folder, num_layers):
 @pytest.mark.parametrize("family", ["bert", "modernbert", "qwen3", "embeddinggemma"])
 def test_encoders_embed(stack, tmp_path, family):
     model = encoders.write_encoder(tmp_path / "model", family)
-    inputs = [ids(length) for length in (1, 24, 33, 150)]
+    inputs = [[BOS, *ids(length), EOS] for length in (1, 24, 33, 150)]
     with stack.start(model, device=DEVICE, dtype="float16").client() as client:
         found = client.embed(inputs).vectors
     means = np.stack([encoders.reference_states(model, tokens).mean(0) for tokens in inputs])
@@ -174,14 +177,15 @@ def test_images(stack, tiny_image_model, family):
     messages = [{"role": "user", "content": [image_part(picture), {"type": "text", "text": "What?"}]}]
     with serving(stack, model, max_model_len=512) as client:
         answer = client.chat(messages, **GREEDY)
-    image_models.assert_greedy(model, image_models.chat(picture, "What?"), answer.token_ids, MARGIN)
+    logits = image_models.reference_logits(model, image_models.chat(picture, "What?"), answer.token_ids[:-1])
+    assert_best(logits, answer.token_ids)
 
 
 def test_adapters(stack, tiny, tmp_path):
     reference = save_with_peft(tmp_path / "sql", tiny, target_modules="all-linear")
     with serving(stack, tiny, served_model_name="tiny", lora_modules=f"sql={tmp_path / 'sql'}") as client:
         base, adapted = (client.generate(PROMPTS[-1], model=name, **GREEDY).token_ids for name in ("tiny", "sql"))
-    assert_greedy(tiny, PROMPTS[-1], base, MARGIN)
+    assert_greedy(tiny, PROMPTS[-1], base)
     assert_best(reference(torch.tensor([PROMPTS[-1] + adapted[:-1]])).logits[0], adapted)
     assert adapted != base
 

@@ -163,7 +163,7 @@ def test_a_model_with_windows_and_shared_layers_is_near_transformers(tmp_path):
     engine = Engine(cuda(folder, dtype="float16", kv_cache_dtype="fp8", max_num_batched_tokens=4))
     (request,) = engine.generate([ids(4)], 2)
     expected = reference_logits(folder, request.tokens[:-1], 2)
-    assert (engine.logits(request) - expected).norm() < 0.15 * expected.norm()
+    assert (engine.logits(request) - expected).norm() < 0.08 * expected.norm()
 
 
 @pytest.fixture(scope="module")
