@@ -18,20 +18,19 @@ from worker_svc.devices.cuda.gpu import Gpu
 from worker_svc.models.checkpoint import Checkpoint
 from worker_svc.models.checkpoint.opening import open_checkpoint
 from worker_svc.models.checkpoint.shapes import expert_shapes
-from worker_svc.models.kv_cache import FP8, head_bytes, state_bytes
+from worker_svc.models.kv_cache import head_bytes, state_bytes
 from worker_svc.models.sharding import check_divides
 from worker_svc.models.spec import Experts, Mlp, Shard
 from worker_svc.settings import WorkerSettings
 from worker_svc.step.states import StateSizes
-from worker_svc.weights import mxfp4
+from worker_svc.weights import fp8, mxfp4
+from worker_svc.weights.matrix import FP8
 from worker_svc.weights.rounding import GROUP
 from worker_svc.weights.stored import Stored
 
 DTYPE = torch.bfloat16
 # The bytes copied, far more than any cache holds, and the rows of the matmul.
 TRIAL_SIZES = {"cuda": (1 << 30, 4096), "cpu": (1 << 27, 256)}
-# The first whose tensor cores multiply FP8.
-FP8_CAPABILITY = (8, 9)
 
 
 class Parameters(NamedTuple):
@@ -84,13 +83,13 @@ def measure_floors(worker: WorkerSettings) -> Floors:
     check_divides(whole.spec, worker.tensor_parallel_size, bool(whole.quantization))
     checkpoint = whole.sharded(Shard(0, worker.tensor_parallel_size))
     spec = checkpoint.spec
-    layers, head, experts = (_parameters(matrices, worker.quantization) for matrices in _matrices(checkpoint))
+    layers, head, experts = map(_parameters, _matrices(checkpoint))
     mixtures = [layer.mlp for layer in spec.layers if isinstance(layer.mlp, Experts)]
     cache_dtype = FP8 if worker.kv_cache_dtype == "fp8" else DTYPE
     kv_bytes = Counter[int | None]()
     for mixer in spec.attentions:  # One that shares another's cache reads it again.
         kv_bytes[mixer.window] += 2 * mixer.num_kv_heads * head_bytes(mixer.head_dim, cache_dtype)
-    in_fp8 = gpu is not None and worker.quantization == "fp8" and torch.cuda.get_device_capability() >= FP8_CAPABILITY
+    in_fp8 = worker.quantization == "fp8" and gpu is not None and gpu.has_fp8_matmul
     try:
         rates = _rates(worker.device, spec.hidden_size, 2 * _active_width(spec.layers[0].mlp), in_fp8)
     except torch.OutOfMemoryError:
@@ -123,20 +122,20 @@ def _matrices(checkpoint: Checkpoint) -> tuple[list[Stored], list[Stored], list[
     return [each for name, each in tensors.items() if in_layers in name and len(each.shape) == 2], [head], experts
 
 
-def _parameters(matrices: list[Stored], quantization: str | None) -> Parameters:
+def _parameters(matrices: list[Stored]) -> Parameters:
     number = sum(prod(matrix.shape) for matrix in matrices)
-    num_bytes = sum(prod(matrix.shape) * _bytes_each(matrix, quantization) for matrix in matrices)
+    num_bytes = sum(prod(matrix.shape) * _bytes_each(matrix) for matrix in matrices)
     return Parameters(number, num_bytes / number if number else DTYPE.itemsize)
 
 
-def _bytes_each(matrix: Stored, quantization: str | None) -> float:
+def _bytes_each(matrix: Stored) -> float:
     """The format's own size. What a device pads or widens must not raise its floor."""
+    if matrix.format == fp8.FORMAT:  # A row shares a float32 scale.
+        return 1 + 4 / matrix.shape[1]
     if matrix.bits is None:
         return DTYPE.itemsize
     if matrix.format == mxfp4.FORMAT:  # A group shares a scale of one byte.
         return mxfp4.BITS / 8 + 1 / mxfp4.GROUP
-    if quantization == "fp8":  # A row shares a float32 scale.
-        return 1 + 4 / matrix.shape[1]
     return matrix.bits / 8 + 2 / GROUP  # A group shares a float16 scale.
 
 

@@ -7,7 +7,7 @@ from unittest.mock import patch
 from tests.support import compile_kernels
 from tests.support.compile_kernels import compile_all, describe
 from worker_svc.devices.cuda.attention import allocate_layer
-from worker_svc.models.kv_cache import FP8
+from worker_svc.weights.matrix import FP8
 
 
 def allocate_fp8(spec, num_blocks, _, device):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from steeple.common.settings import StartupError
-from worker_svc.models.kv_cache import FP8
 from worker_svc.settings import WorkerSettings
+from worker_svc.weights.matrix import FP8
 
 
 @dataclass(frozen=True)

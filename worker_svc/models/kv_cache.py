@@ -10,9 +10,9 @@ import torch
 from steeple.common.blocks import BLOCK_SIZE, Pool
 from worker_svc.models.spec import Attention, ModelSpec, Recurrent
 from worker_svc.step.states import StateSizes
+from worker_svc.weights.matrix import FP8
 
 Array = TypeVar("Array")
-FP8 = torch.float8_e4m3fn
 # In int8 and FP8, each head of a key or a value has a float32 scale, which makes its largest element the type's.
 SCALE_BYTES = 4
 # A state's matrix is kept in strips of this many of its values' columns.

@@ -77,6 +77,7 @@ def floors_of(tmp_path, monkeypatch):
         # Its layers have 7.97 billion parameters, and its head 0.2. A token has 640 keys and values of 128 elements.
         ({}, 8.17e9 * 2, 640 * 256),
         ({"quantization": "int4"}, 7.97e9 * 4.5 / 8 + 0.2e9 * 6.5 / 8, 640 * 256),
+        ({"quantization": "fp8"}, 7.97e9 + 0.2e9 * 2, 640 * 256),
         ({"kv_cache_dtype": "fp8"}, 8.17e9 * 2, 640 * 132),
         ({"tensor_parallel_size": 2}, 8.17e9, 320 * 256),
     ],

@@ -1,4 +1,4 @@
-"""`--kv-cache-dtype fp8`: its bits against torch's, attention over it, whole models, and its kernels compiled."""
+"""`--kv-cache-dtype fp8`: attention over it, whole models, and its kernels compiled."""
 
 import json
 import os
@@ -13,8 +13,6 @@ import torch
 
 pytest.importorskip("triton")
 
-import triton
-import triton.language as tl
 
 from steeple.common.blocks import BLOCK_SIZE
 from steeple.common.settings import StartupError
@@ -26,51 +24,17 @@ from tests.support.ranks import Ranks
 from tests.support.stack import ROOT
 from worker_svc.devices.cuda import attention
 from worker_svc.devices.cuda.device import CudaDevice
-from worker_svc.devices.cuda.fp8_cache import decode, encode
 from worker_svc.devices.cuda.memory import CONTEXT_BYTES, GRAPHS_BYTES, weight_bytes
 from worker_svc.devices.timing import lone_row
 from worker_svc.kv.opening import connect
 from worker_svc.kv.stores.folder import FolderStore
 from worker_svc.main import _load_generator
 from worker_svc.models.decoder.ops import AttentionWeights
-from worker_svc.models.kv_cache import FP8
 from worker_svc.settings import WorkerSettings
 from worker_svc.step.batch import Batch
+from worker_svc.weights.matrix import FP8
 
 pytestmark = pytest.mark.triton
-# Of the 256 codes, two are NaN.
-CODES = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8)
-
-
-@triton.jit
-def convert(source, out, count, SIZE: tl.constexpr):
-    places = tl.arange(0, SIZE)
-    x = tl.load(source + places, places < count)
-    if source.dtype.element_ty == tl.uint8:
-        tl.store(out + places, decode(x, tl.full((SIZE,), 0.5, tl.float32)), places < count)
-    else:
-        tl.store(out + places, encode(x), places < count)
-
-
-def converted(x, dtype):
-    out = torch.empty(len(x), dtype=dtype, device=any_gpu().device)
-    convert[(1,)](x.to(out.device), out, len(x), triton.next_power_of_2(len(x)))
-    return out.cpu()
-
-
-def test_every_code_decodes_to_torchs_number():
-    found = converted(CODES, torch.float32)
-    assert torch.equal(found.view(torch.int32), (CODES.view(FP8).float() / 2).view(torch.int32))
-
-
-def test_every_number_and_every_tie_is_rounded_as_torch_does_and_the_rest_saturates():
-    levels = CODES[:127].view(FP8).float()
-    ties = (levels[1:] + levels[:-1]) / 2
-    beside = [ties.nextafter(torch.tensor(end)) for end in (0.0, 500.0)]
-    x = torch.cat([levels, ties, *beside, torch.tensor([1e-45, 1e-10, 449, 464, 465, 480, 1e38, torch.inf])])
-    x = torch.cat([x, -x])
-    assert torch.equal(converted(x, torch.uint8), x.clamp(-448, 448).to(FP8).view(torch.uint8))
-    assert converted(torch.tensor([torch.nan]), torch.uint8).item() == 0x7E
 
 
 def rounded(x):

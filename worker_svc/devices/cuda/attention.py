@@ -14,8 +14,9 @@ from worker_svc.devices.cuda.gpu import Gpu
 from worker_svc.devices.cuda.kv_splits import SPLIT_WORDS, Tiling
 from worker_svc.devices.cuda.layout import AttentionLayout, Layout
 from worker_svc.models.decoder.ops import AttentionWeights, Pair
-from worker_svc.models.kv_cache import FP8, head_bytes
+from worker_svc.models.kv_cache import head_bytes
 from worker_svc.models.spec import Attention, Geometry
+from worker_svc.weights.matrix import FP8
 
 # tl.dot takes no side shorter than this.
 MIN_DOT = 16
