@@ -64,7 +64,7 @@ def test_the_store_runs_and_needs_its_password(manifest, tmp_path):
 def test_compose_gives_the_store_to_the_workers_that_can_use_it():
     services = compose_services("*", STEEPLE_KV_STORE="/cache/kv")
     users = {name for name, service in services.items() if service.get("environment", {}).get("STEEPLE_KV_STORE")}
-    assert users == {"worker", "worker-cuda", "worker-prefill", "worker-decode"}
+    assert users == {"worker", "worker-cuda", "worker-multi-gpu", "worker-prefill", "worker-decode"}
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])

@@ -60,7 +60,7 @@ def test_compose_does_not_drop_the_keys_when_their_override_is_forgotten():
 def test_compose_gives_the_adapters_to_the_workers_that_can_use_them(compose):
     services = compose["services"]
     users = {name for name, service in services.items() if "STEEPLE_LORA_DIR" in service.get("environment", {})}
-    assert users == {"worker", "worker-cuda", "worker-prefill", "worker-decode"}
+    assert users == {"worker", "worker-cuda", "worker-multi-gpu", "worker-prefill", "worker-decode"}
     for name in users:
         mounts = {mount["target"]: mount for mount in services[name]["volumes"]}
         folder = mounts[services[name]["environment"]["STEEPLE_LORA_DIR"]]

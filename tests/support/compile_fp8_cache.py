@@ -18,4 +18,4 @@ if __name__ == "__main__":
     with patch.object(compile_kernels, "allocate_layer", allocate_fp8):
         for capability, dtype, *geometry in json.loads(sys.argv[1]):
             kernels = compile_all(capability, dtype, "attention", *geometry)
-            print(json.dumps([describe(kernel) | {"converts": "e4m3" in kernel.asm["ptx"]} for kernel in kernels]))
+            print(json.dumps([describe(kernel) | {"converts": "e4m3x2" in kernel.asm["ptx"]} for kernel in kernels]))
