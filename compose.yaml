@@ -58,7 +58,6 @@ x-worker-environment: &worker-environment
   STEEPLE_MAX_NUM_SEQS:
   STEEPLE_MAX_NUM_BATCHED_TOKENS:
   STEEPLE_NUM_KV_BLOCKS:
-  STEEPLE_TENSOR_PARALLEL_SIZE:
 
 # Not for Spyre, whose KV cache cannot be read from the host.
 x-store-environment: &store-environment
@@ -240,6 +239,7 @@ services:
     command: [worker, --device=spyre]
     environment:
       <<: *worker-environment
+      STEEPLE_TENSOR_PARALLEL_SIZE:
       STEEPLE_MAX_BATCH_TKV:
       STEEPLE_COMPILE_CACHE:
       STEEPLE_REQUIRE_PRECOMPILED:

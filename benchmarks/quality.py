@@ -89,9 +89,8 @@ def matrix_megabytes(checkpoint: Checkpoint) -> float:
     return total / 1e6
 
 
-def main(model: str, *variants: str) -> None:
-    configure_logging("quality", "error", capture_stderr=False)
-    torch.set_grad_enabled(False)
+def reference_for(model: str) -> tuple[list[list[int]], list[Path]]:
+    """The windows of text, and for each a file of the float32 model's logprobs."""
     original = open_checkpoint(settings_for(model))
     windows = windows_of(original)
     folder = CACHE / f"{original.fingerprint[:16]}-{crc32(json.dumps(windows).encode())}"
@@ -102,7 +101,13 @@ def main(model: str, *variants: str) -> None:
         for path, expected in zip(reference, logprobs(settings_for(model), original, windows), strict=True):
             torch.save(expected, path)
         (folder / "complete").touch()
+    return windows, reference
 
+
+def main(model: str, *variants: str) -> None:
+    configure_logging("quality", "error", capture_stderr=False)
+    torch.set_grad_enabled(False)
+    windows, reference = reference_for(model)
     print(f"{NUM_WINDOWS * WINDOW} tokens\n{'':32}{'MB':>8}{'served':>10}{'as floats':>11}{'allowed':>10}")
     for variant in variants:
         if variant.startswith("kv-"):
@@ -114,7 +119,7 @@ def main(model: str, *variants: str) -> None:
         size = f"{matrix_megabytes(checkpoint):.1f}" if checkpoint.gguf or checkpoint.rounding else ""
         line = f"{Path(variant).name:32}{size:>8}{served:10.4f}"
         if checkpoint.quantization and not checkpoint.rounding:
-            if not (known := folder / f"{checkpoint.fingerprint[:16]}.txt").exists():
+            if not (known := reference[0].with_name(f"{checkpoint.fingerprint[:16]}.txt")).exists():
                 as_float32 = logprobs(replace(settings, dtype="float32"), decoded(checkpoint), windows)
                 known.write_text(str(divergence(reference, as_float32)))
             floor = float(known.read_text())

@@ -130,7 +130,6 @@ def _load_generator(
         from worker_svc.devices import LoraDevice
         from worker_svc.devices.choice import choose_device, open_device
         from worker_svc.devices.pool import NO_IMAGES, ImageDemand
-        from worker_svc.devices.precision import check_fp8_cache
         from worker_svc.devices.probe import probe_decoder
         from worker_svc.devices.warm_start import open_model, warm_up
         from worker_svc.engine.runner import Runner
@@ -143,7 +142,6 @@ def _load_generator(
         from worker_svc.vision.opening import open_vision
 
     settings = replace(settings, device=choose_device(settings))
-    check_fp8_cache(settings)
     checkpoint = open_model(settings)
     if settings.disable_sliding_window and checkpoint.spec.windows:
         max_len = checkpoint.spec.max_model_len(settings.max_model_len, within_window=True)

@@ -101,7 +101,7 @@ def test_a_worker_gets_a_gpu_for_each_rank_and_the_shared_memory_for_nccl(servic
         assert gpus["count"] == int(service["environment"]["STEEPLE_TENSOR_PARALLEL_SIZE"]) == size
         assert int(service["shm_size"]) >= 1 << 30 and service["ulimits"] == {"memlock": -1} and service["read_only"]
     given = {name for name in OURS if with_four[name]["environment"].get("STEEPLE_TENSOR_PARALLEL_SIZE") == "4"}
-    assert given == {name for name in OURS if name.startswith("worker")}
+    assert given == {"worker-multi-gpu", "worker-spyre"}  # A CPU worker beside them stays whole.
 
 
 def test_grafana_is_given_the_dashboard_and_its_data_source(services):

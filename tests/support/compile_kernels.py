@@ -9,6 +9,7 @@ import json
 import re
 import subprocess
 import sys
+from functools import partial
 from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
 
@@ -34,14 +35,15 @@ from worker_svc.models.spec import SILU, Activation, Experts, Mlp, Recurrent
 from worker_svc.sampling.fused import fused_sample
 from worker_svc.step.slot import Slot
 from worker_svc.step.states import StateSizes
+from worker_svc.weights.matrix import FP8
 
 
-def use_attention(make_ops, dtype, heads, kv_heads, dim, window=None):
+def use_attention(make_ops, dtype, heads, kv_heads, dim, window=None, cache_dtype=None):
     """With a window, it also has sinks."""
     spec = attention_spec(heads, kv_heads, dim, window=window)
     ops = make_ops(spec)
     rotation = ops.rotation(spec.attention.rope.table(64))
-    cache = allocate_layer(spec.attention, 2, dtype, HostGpu.device)
+    cache = allocate_layer(spec.attention, 2, cache_dtype or dtype, HostGpu.device)
     gain = torch.ones(dim)
     for layout in ops.inputs.layouts:
         qkv = torch.zeros(len(layout.token_ids), (heads + 2 * kv_heads) * dim, dtype=dtype)
@@ -136,6 +138,7 @@ USES = {
     "dense": use_dense,
     "experts": use_experts,
     "fp8_activations": use_fp8_activations,
+    "fp8_attention": partial(use_attention, cache_dtype=FP8),
     "images": use_images,
     "lora": use_lora,
     "matmul": use_matmul,
@@ -189,6 +192,7 @@ def describe(kernel):
         "shared": kernel.metadata.shared,
         "spilled": spilled_bytes(kernel),
         "tensor_cores": "mma" in kernel.asm["ptx"],
+        "converts_fp8": "e4m3x2" in kernel.asm["ptx"],
         "buffers": min(map(int, buffers), default=0),
         # Triton 3.7.1 has wrongly dropped one that only bounds an inner loop. Its interpreter cannot show that.
         "drops_carried_value": any(after < before for before, after in loops),

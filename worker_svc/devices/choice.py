@@ -53,6 +53,7 @@ def _cuda_flags(settings: WorkerSettings) -> list[str]:
         "--gpu-memory-utilization": settings.gpu_memory_utilization,
         "--cuda-kernels": settings.cuda_kernels != "auto",
         "--quantization fp8": settings.quantization == "fp8",
+        "--kv-cache-dtype fp8": settings.kv_cache_dtype == "fp8",
     }
     return [flag for flag in is_given if is_given[flag]]
 

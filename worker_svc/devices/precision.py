@@ -19,13 +19,6 @@ class Precision:
         return hashlib.sha256(f"{of_files} {self.dtype} {self.cache_dtype}".encode()).hexdigest()
 
 
-def check_fp8_cache(settings: WorkerSettings) -> None:
-    """For settings whose device has been chosen."""
-    if settings.kv_cache_dtype == "fp8" and settings.device != "cuda":
-        instead = "use int8" if settings.device == "cpu" else "an FP8 checkpoint has such a cache without the flag"
-        raise StartupError(f"--kv-cache-dtype fp8 is for --device cuda, not {settings.device}; there, {instead}")
-
-
 def cuda_cache_dtype(settings: WorkerSettings, dtype: torch.dtype) -> torch.dtype:
     if settings.kv_cache_dtype == "fp8":
         return FP8

@@ -214,11 +214,15 @@ def test_activations_keep_16_bits_on_an_older_gpu_and_for_block_scales(models, n
 
 @pytest.mark.parametrize(
     ("flag", "options"),
-    [("--quantization fp8", {"quantization": "fp8"}), ("--cuda-kernels", {"cuda_kernels": "timed"})],
+    [
+        ("--quantization fp8", {"quantization": "fp8"}),
+        ("--kv-cache-dtype fp8", {"kv_cache_dtype": "fp8"}),
+        ("--cuda-kernels", {"cuda_kernels": "timed"}),
+    ],
 )
 def test_the_flags_are_refused_elsewhere(flag, options):
     for device in ("cpu", "spyre"):
         with pytest.raises(StartupError, match=f"{flag} is for --device cuda, not {device}"):
             choose_device(WorkerSettings(device=device, **options))
-    with pytest.raises(StartupError, match=f"{flag} is for a model that generates"):
+    with pytest.raises(StartupError, match=f"{flag.split()[0]}.* is for a model that generates"):
         open_encoder(WorkerSettings(device="cuda", **options))

@@ -16,7 +16,6 @@ pytest.importorskip("triton")
 
 from steeple.common.blocks import BLOCK_SIZE
 from steeple.common.settings import StartupError
-from steeple.v1.scheduler_pb2 import AnnounceRequest
 from tests.support.checkpoints import attention_spec, ids, opened, reference_logits, write_checkpoint
 from tests.support.engine import Engine, request_for
 from tests.support.gpu import HostGpu, any_gpu, assert_close, both_ops, cuda, teach_interpreter_bfloat16, there
@@ -28,7 +27,6 @@ from worker_svc.devices.cuda.memory import CONTEXT_BYTES, GRAPHS_BYTES, weight_b
 from worker_svc.devices.timing import lone_row
 from worker_svc.kv.opening import connect
 from worker_svc.kv.stores.folder import FolderStore
-from worker_svc.main import _load_generator
 from worker_svc.models.decoder.ops import AttentionWeights
 from worker_svc.settings import WorkerSettings
 from worker_svc.step.batch import Batch
@@ -187,24 +185,19 @@ def test_the_pool_has_nearly_twice_the_blocks_beside_a_draft_model_and_another_f
     assert plain.precision.fingerprint("") != fp8.precision.fingerprint("")
 
 
-def test_other_devices_refuse_it_and_cuda_refuses_int8(wide):
-    for device in "cpu", "spyre", "spyre-eager":
-        with pytest.raises(StartupError, match=f"--kv-cache-dtype fp8 is for --device cuda, not {device};"):
-            _load_generator(
-                WorkerSettings(model=str(wide), device=device, kv_cache_dtype="fp8"), None, AnnounceRequest()
-            )
+def test_cuda_refuses_int8(wide):
     with pytest.raises(StartupError, match=r"--kv-cache-dtype int8 is not possible on cuda.* or is fp8"):
         cuda(wide, kv_cache_dtype="int8")
 
 
 def test_its_kernels_compile_with_the_gpus_own_conversion_and_without():
-    cases = [[90, "bfloat16", 32, 8, 128], [80, "float16", 8, 2, 64]]
-    command = [sys.executable, "-m", "tests.support.compile_fp8_cache", json.dumps(cases)]
+    cases = [[90, "bfloat16", "fp8_attention", 32, 8, 128], [80, "float16", "fp8_attention", 8, 2, 64]]
+    command = [sys.executable, "-m", "tests.support.compile_kernels", json.dumps(cases)]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     for (capability, *_), line in zip(cases, done.stdout.splitlines(), strict=True):
         decodes, prefills = (kernel for kernel in json.loads(line) if kernel["name"] == "attend")
         for kernel in decodes, prefills:
-            assert kernel["converts"] == (capability == 90) and kernel["tensor_cores"], kernel
+            assert kernel["converts_fp8"] == (capability == 90) and kernel["tensor_cores"], kernel
             assert kernel["buffers"] >= 2 and kernel["spilled"] <= 64 and not kernel["drops_carried_value"], kernel
             assert kernel["shared"] <= 99 << 10, kernel
