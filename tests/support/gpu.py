@@ -106,7 +106,7 @@ def assert_close(found, expected, dtype):
 
 
 def teach_interpreter_bfloat16(monkeypatch):
-    """It holds bfloat16 as integers, which its dot multiplies as they are, and its casts truncate."""
+    """It holds bfloat16 as integers, which its dot and its fma multiply as they are, and its casts truncate."""
     import numpy as np
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
@@ -123,5 +123,10 @@ def teach_interpreter_bfloat16(monkeypatch):
             return cast(self, widened(x), to)
         return TensorHandle(torch.tensor(x.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
 
+    def rounding_once(self, *operands):
+        x, y, z = (widened(each).data.astype(np.float64) for each in operands)
+        return rounding_cast(self, TensorHandle((x * y + z).astype(np.float32), tl.float32), operands[0].dtype)
+
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", rounding_cast)
     monkeypatch.setattr(InterpreterBuilder, "create_dot", lambda s, a, b, *rest: dot(s, widened(a), widened(b), *rest))
+    monkeypatch.setattr(InterpreterBuilder, "create_fma", rounding_once)

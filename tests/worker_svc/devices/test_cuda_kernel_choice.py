@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -39,6 +40,7 @@ TARGETS = [
     [80, "float16", "experts", "fp8_rows", [1]],
     [90, "bfloat16", "fp8_activations", 4096],
     [90, "bfloat16", "matmul", "q4_0", "triton_128_tokens", [128]],
+    [80, "bfloat16", "matmul", "q4_k", "triton_16_bits", [1]],
     [86, "float16", "matmul", "q6_k", DEFAULT, [64]],
 ]
 
@@ -121,6 +123,23 @@ def test_a_candidate_multiplies_as_the_floats_do(kernel, name):
     x = inputs(gpu, candidate.tokens[2], 384)
     matrix.chosen = {len(x): candidate.bind(matrix)}
     assert_close(matrix.matmul(x), x.float().cpu() @ weight.floats().T, torch.bfloat16)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", ["q2_k", "q4_0", "q5_k", "q6_k", "q8_0", "gptq"])
+def test_widening_in_16_bits_gives_each_weight_within_rounding(name, dtype):
+    """A scale, a bias and their result are each rounded once. The rows' sizes span what checkpoints have."""
+    gpu = any_gpu()
+    weight = random_quantized(name, 16, 128)
+    sizes = torch.logspace(-2, 4, 16)[:, None]
+    offsets = None if weight.offsets is None else weight.offsets * sizes
+    weight = replace(weight, scales=weight.scales * sizes, offsets=offsets)
+    matrix = PackedMatrix([weight], gpu)
+    matrix.chosen = {128: CANDIDATES["triton_16_bits"].bind(matrix)}
+    found = matrix.matmul(torch.eye(128, dtype=dtype, device=gpu.device)).T.float().cpu()
+    expected = weight.floats()
+    assert ((found - expected).abs().amax(1) <= 3 * torch.finfo(dtype).eps * expected.abs().amax(1)).all()
+    assert ((found - expected).norm(dim=1) <= 1.5 * torch.finfo(dtype).eps * expected.norm(dim=1)).all()
 
 
 @pytest.mark.parametrize(("kernel", "name"), [(INT4PACK, "q4_k"), ("torch_int8pack_mm", "per_channel")])

@@ -33,6 +33,7 @@ class Launch(NamedTuple):
     min_share_spans: int = 4  # The fewest inputs that a program sums.
     num_warps: int = 4
     num_stages: int = 3
+    widens_in_16_bits: bool = False  # Only integers can be.
 
 
 MEASURED_LAUNCH = Launch()
@@ -113,6 +114,7 @@ class PackedMatrix:
             OUTPUTS=outputs,
             TILE_OUTPUTS=launch.tile_outputs,
             **self._format,
+            IN_16_BITS=launch.widens_in_16_bits and self.kind.format.is_integer,
             num_warps=launch.num_warps,
             num_stages=num_stages,
         )

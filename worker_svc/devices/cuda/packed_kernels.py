@@ -6,6 +6,9 @@ import triton.language as tl
 from worker_svc.devices.cuda import e4m3, packing
 
 SPAN = tl.constexpr(packing.SPAN)
+# Weights that are widened in 16 bits come out this much smaller. It is float16's least subnormal.
+SHRINKAGE = tl.constexpr(2.0**-24)
+LEAST_BFLOAT16 = tl.constexpr(2.0**-133)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -24,6 +27,7 @@ def multiply(
     BITS: tl.constexpr,
     ZERO: tl.constexpr,
     GROUP: tl.constexpr,
+    IN_16_BITS: tl.constexpr,
 ) -> None:
     """partials is [shares, tokens, outputs]. Grid: tiles of tokens, tiles of outputs, shares of the inputs."""
     tokens = tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)[None, :]
@@ -46,6 +50,7 @@ def multiply(
         BITS,
         ZERO,
         GROUP,
+        IN_16_BITS,
     )
     cells = (share * num_tokens + tokens) * OUTPUTS + outputs[:, None]
     tl.store(partials + cells, total, (tokens < num_tokens) & (outputs < OUTPUTS)[:, None])
@@ -68,8 +73,12 @@ def multiply_tile(
     BITS: tl.constexpr,
     ZERO: tl.constexpr,
     GROUP: tl.constexpr,
+    IN_16_BITS: tl.constexpr = False,  # type: ignore[assignment]
 ) -> tl.tensor:
-    """Adds one share of the inputs to `total`, which is [rows, tokens]. `x_rows` points to each token's inputs."""
+    """Adds one share of the inputs to `total`, which is [rows, tokens]. `x_rows` points to each token's inputs.
+
+    IN_16_BITS is for integer formats, and for a `total` that starts at zero.
+    """
     num_steps = tl.cdiv(INPUTS, 2 * SPAN)
     factor = tl.load(factors + rows)[:, None]
     # The weights are the left operand, since tensor cores take that one from registers.
@@ -77,8 +86,13 @@ def multiply_tile(
         for half in tl.static_range(2):
             inputs = (2 * step + half) * SPAN + tl.arange(0, SPAN)[:, None]
             right = tl.load(x_rows + inputs, is_token & (inputs < INPUTS), 0.0)
-            left = _widen(values, scales, offsets, factor, rows, step, half, HEIGHT, INPUTS, BITS, ZERO, GROUP)
+            if IN_16_BITS:
+                left = _widen_16(values, scales, offsets, rows, step, half, right.dtype, INPUTS, BITS, ZERO, GROUP)
+            else:
+                left = _widen(values, scales, offsets, factor, rows, step, half, HEIGHT, INPUTS, BITS, ZERO, GROUP)
             total = tl.dot(left.to(right.dtype), right, total)
+    if IN_16_BITS:
+        total *= factor / SHRINKAGE
     return total
 
 
@@ -151,6 +165,43 @@ def _widen(
         groups = (first_span + HALF) * (SPAN // GROUP) + tl.arange(0, SPAN // GROUP)[None, :]
         floats = _scale_groups(bits, scales, offsets, factor, groups, HEIGHT, BITS, ZERO, GROUP)
     return floats
+
+
+@triton.jit
+def _widen_16(
+    values: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    rows: tl.tensor,
+    step: tl.tensor,
+    HALF: tl.constexpr,
+    DTYPE: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
+    ZERO: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    """One span of the rows in DTYPE, times SHRINKAGE and without their factors. The scales are rounded to DTYPE.
+
+    A byte, read as a 16-bit float, is that many times the type's least subnormal. So nothing needs converting, and
+    one multiply-add scales two weights. That spares the loop 25 to 45% of its instructions.
+    """
+    first_span = rows[:, None].to(tl.int64) * (2 * tl.cdiv(INPUTS, 2 * SPAN)) + 2 * step
+    groups = (first_span + HALF) * (SPAN // GROUP) + tl.arange(0, SPAN // GROUP)[None, :]
+    scale = tl.load(scales + groups).to(tl.float32)
+    bias = scale * -ZERO
+    if offsets is not None:
+        bias += tl.load(offsets + groups)
+    if BITS == 4:  # The high nibble stays where it is, and so counts 16 times.
+        codes = tl.load(values + first_span * (SPAN // 2) + tl.arange(0, SPAN)[None, :]) & (15 << 4 * HALF)
+        scale *= 16.0**-HALF
+    else:
+        codes = tl.load(values + (first_span + HALF) * SPAN + tl.arange(0, SPAN)[None, :])
+    if tl.bfloat16 == DTYPE:
+        scale *= SHRINKAGE / LEAST_BFLOAT16
+    floats = codes.to(tl.uint16).to(DTYPE, bitcast=True).reshape(rows.shape[0], SPAN // GROUP, GROUP)
+    floats = tl.fma(floats, scale.to(DTYPE)[:, :, None], (bias * SHRINKAGE).to(DTYPE)[:, :, None])
+    return floats.reshape(rows.shape[0], SPAN)
 
 
 @triton.jit

@@ -25,6 +25,10 @@ class PackedFormat(NamedTuple):
     has_offsets: bool
 
     @property
+    def is_integer(self) -> bool:
+        return self.zero is not None
+
+    @property
     def is_fp8(self) -> bool:
         return self.bits == 8 and self.zero is None
 

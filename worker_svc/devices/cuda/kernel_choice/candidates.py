@@ -23,11 +23,13 @@ class Candidate(NamedTuple):
 
 
 def _triton(launch: Launch, tokens: range) -> Candidate:
+    launch = launch._replace(widens_in_16_bits=True)
     return Candidate(lambda matrix: partial(matrix.multiply_packed, launch=launch), tokens)
 
 
 CANDIDATES = {
     DEFAULT: Candidate(lambda matrix: matrix.multiply_by_default, ANY_BATCH),
+    "triton_16_bits": _triton(Launch(), range(1, 129))._replace(suits=lambda kind, dtype: kind.format.is_integer),
     # A narrow batch waits for memory, and more programs keep more loads in flight.
     "triton_many_programs": _triton(Launch(programs_per_processor=8, min_share_spans=2), range(1, 65)),
     # Each tile reads all of its tokens' inputs, and so half as many tiles read half as much.
