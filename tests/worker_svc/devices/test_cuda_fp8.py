@@ -93,7 +93,11 @@ def test_activations_are_rounded_as_torch_does():
 
 @needs_fp8_matmul
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_the_scaled_product_is_that_of_the_rounded_activations(dtype):
+def test_the_scaled_product_is_that_of_the_rounded_activations(dtype, monkeypatch):
+    def as_cutlass(*arguments, out_dtype, scaled_mm=torch._scaled_mm, **options):
+        return scaled_mm(*arguments, out_dtype=torch.bfloat16, **options).view(out_dtype)
+
+    monkeypatch.setattr(torch, "_scaled_mm", as_cutlass)
     ops, _ = both_ops(dtype)
     weight = random_quantized("fp8_rows", 48, 288)
     (matrix,) = ops.matrix([weight], None).segments

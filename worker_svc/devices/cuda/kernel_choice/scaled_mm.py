@@ -10,6 +10,9 @@ from worker_svc.devices.cuda.matrices import OUTPUT_MULTIPLE, MatrixKind, Packed
 from worker_svc.devices.cuda.packing import FP8_BY_ROW
 from worker_svc.weights.matrix import FP8
 
+# Except on Hopper, torch uses CUTLASS, which without a bias writes bfloat16 even into a tensor of float16.
+OUT_DTYPE = torch.bfloat16
+
 
 def suits(kind: MatrixKind) -> bool:
     """torch also needs a multiple of 16 inputs, which packing sees to."""
@@ -22,7 +25,8 @@ def multiply(matrix: PackedMatrix, x: Tensor) -> Tensor:
     rounded, token_scales = round_activations(x, values.shape[1])
     # torch wants the weights in column-major order, and scales of [tokens, 1] and [1, outputs].
     weights = values.view(FP8).T
-    return torch._scaled_mm(rounded, weights, token_scales, row_scales[None], out_dtype=x.dtype, use_fast_accum=True)
+    out = torch._scaled_mm(rounded, weights, token_scales, row_scales[None], out_dtype=OUT_DTYPE, use_fast_accum=True)
+    return out.to(x.dtype)
 
 
 def round_activations(x: Tensor, width: int) -> tuple[Tensor, Tensor]:
