@@ -107,6 +107,30 @@ def test_the_scaled_product_is_that_of_the_rounded_activations(dtype, monkeypatc
     assert_close(found, fp8.round_to_fp8(x).floats() @ weight.floats().T, torch.bfloat16)
 
 
+def test_only_a_batch_size_that_cublas_has_no_kernel_for_keeps_16_bits(monkeypatch):
+    tried = []
+
+    def multiply(matrix, x):
+        tried.append(len(x))
+        if len(x) < 3:
+            status = "NOT_SUPPORTED" if len(x) == 1 else "EXECUTION_FAILED"
+            raise RuntimeError(f"CUDA error: CUBLAS_STATUS_{status} when calling `cublasLtMatmul`")
+        return "rounded"
+
+    monkeypatch.setattr(scaled_mm, "multiply", multiply)
+    gpu = any_gpu()
+    matrix = PackedMatrix([random_quantized("fp8_rows", 16, 256)], gpu)
+    x = torch.randn(3, 256, dtype=torch.float16, device=gpu.device)
+    matmul, other_layers = scaled_mm.bind(matrix), scaled_mm.bind(matrix)
+    with capture_logs() as logs:
+        for each in matmul, matmul, other_layers:
+            assert torch.equal(each(x[:1]), matrix.multiply_by_default(x[:1]))
+    assert tried == [1, 1] and [line["event"] for line in logs] == ["fp8_weights_only"]
+    assert matmul(x) == "rounded"
+    with pytest.raises(RuntimeError, match="EXECUTION_FAILED"):
+        matmul(x[:2])
+
+
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_the_scaled_product_meets_torchs_rules_for_cuda_and_reads_nothing_on_the_host(tokens, monkeypatch):
     monkeypatch.setattr(scaled_mm, "round_rows", {(tokens,): lambda *arguments, **options: None})

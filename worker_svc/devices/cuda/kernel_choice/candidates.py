@@ -37,7 +37,5 @@ CANDIDATES = {
     "widen_for_cublas": Candidate(lambda matrix: matrix.multiply_widened, range(32, MAX_PACKED_TOKENS + 1)),
     "torch_int4pack_mm": Candidate(integer_mm.bind_int4, range(1, 129), integer_mm.suits_int4, integer_mm.int4_bytes),
     "torch_int8pack_mm": Candidate(integer_mm.bind_int8, range(1, 17), integer_mm.suits_int8, integer_mm.int8_bytes),
-    SCALED_MM: Candidate(
-        lambda matrix: partial(scaled_mm.multiply, matrix), ANY_BATCH, lambda kind, dtype: scaled_mm.suits(kind)
-    ),
+    SCALED_MM: Candidate(scaled_mm.bind, ANY_BATCH, lambda kind, dtype: scaled_mm.suits(kind)),
 }

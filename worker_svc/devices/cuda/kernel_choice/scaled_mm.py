@@ -1,14 +1,19 @@
 """FP8 times FP8 on the tensor cores, by torch's scaled matmul. Each token's inputs are rounded with one scale."""
 
+from functools import cache
+
+import structlog
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from worker_svc.devices.cuda import e4m3
-from worker_svc.devices.cuda.matrices import OUTPUT_MULTIPLE, MatrixKind, PackedMatrix
+from worker_svc.devices.cuda.matrices import OUTPUT_MULTIPLE, Matmul, MatrixKind, PackedMatrix
 from worker_svc.devices.cuda.packing import FP8_BY_ROW
 from worker_svc.weights.matrix import FP8
+
+log = structlog.get_logger()
 
 # Except on Hopper, torch uses CUTLASS, which without a bias writes bfloat16 even into a tensor of float16.
 OUT_DTYPE = torch.bfloat16
@@ -17,6 +22,30 @@ OUT_DTYPE = torch.bfloat16
 def suits(kind: MatrixKind) -> bool:
     """torch also needs a multiple of 16 inputs, which packing sees to."""
     return kind.format == FP8_BY_ROW and kind.outputs % OUTPUT_MULTIPLE == 0
+
+
+def bind(matrix: PackedMatrix) -> Matmul:
+    """cuBLAS has no kernel for some shapes, such as few tokens with many inputs. Those batches keep 16 bits."""
+    unsupported: set[int] = set()
+
+    def matmul(x: Tensor) -> Tensor:
+        if len(x) not in unsupported:
+            try:
+                return multiply(matrix, x)
+            except RuntimeError as error:
+                if "CUBLAS_STATUS_NOT_SUPPORTED" not in str(error):
+                    raise
+                unsupported.add(len(x))
+                _warn_once(matrix.kind)
+        return matrix.multiply_by_default(x)
+
+    return matmul
+
+
+@cache
+def _warn_once(kind: MatrixKind) -> None:
+    cause = "cuBLAS has no FP8 matmul for some batch sizes"
+    log.warning("fp8_weights_only", cause=cause, matrix=[kind.outputs, kind.inputs])
 
 
 def multiply(matrix: PackedMatrix, x: Tensor) -> Tensor:
