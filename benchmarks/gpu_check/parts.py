@@ -65,6 +65,7 @@ PARTS = {
     ),
     "timed-kernels": Part([KernelTests("devices/test_cuda_kernel_choice.py"), ServerTests("timed_kernels")]),
     "matmuls": Part([Script("benchmarks.gpu_matmuls")]),
+    "nccl": Part([ServerTests("nccl")]),
     "tensor-parallel": Part([ServerTests("two_ranks"), Bench("two ranks", ["--tensor-parallel-size=2"])], num_gpus=2),
     # Speeds, against their targets.
     "bfloat16-speed": Part([Bench("plain", ["--long-prompt-len=128000"])], targets.bfloat16_speed),

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 from contextlib import contextmanager
 from functools import partial
 
@@ -19,7 +21,7 @@ from tests.support.checkpoints import ids, reference_logits, write_checkpoint
 from tests.support.engine import load
 from tests.support.gguf_files import write_gguf
 from tests.support.quantized_checkpoints import change_tensors, write_awq, write_compressed, write_gptq
-from tests.support.stack import eventually, metric
+from tests.support.stack import ROOT, eventually, metric
 from tests.support.tokenizers import BOS, EOS
 from worker_svc.devices.timing import lone_row
 
@@ -214,6 +216,12 @@ def test_timed_kernels(stack, tmp_path, quantization):
     model = write_checkpoint(tmp_path / "model", **WIDE)
     with serving(stack, model, quantization=quantization, cuda_kernels="timed") as client:
         generate_as_the_cpu(client, model, quantization=quantization)
+
+
+def test_nccl_in_graphs_with_one_rank():
+    command = [sys.executable, "-m", "tests.support.one_rank", DEVICE]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout.splitlines()[-1:]) == (0, ["replayed"]), done.stderr
 
 
 @pytest.mark.parametrize(("family", "shape"), [("gpt-oss", ALL_EXPERTS), ("granite-4-h", {})])

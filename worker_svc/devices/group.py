@@ -20,12 +20,14 @@ TIMEOUT = timedelta(minutes=60)
 
 
 class Group:
-    """Every rank must make the same calls, in the same order. With one rank they cost nothing."""
+    """Every rank must make the same calls, in the same order. For a worker that is ALONE they cost nothing."""
 
     def __init__(self, shard: Shard = WHOLE, rendezvous: Rendezvous | None = None, process_group: Any = None) -> None:
         self.shard = shard
         self.process_group = process_group
         self._rendezvous = rendezvous
+        # A process group of one rank still runs its collectives, so that a single GPU can check them.
+        self._is_alone = shard == WHOLE and process_group is None
 
     def gather_objects(self, value: T) -> list[T]:
         """Each rank's, once all have come this far. Only while they start."""
@@ -39,7 +41,7 @@ class Group:
 
     def all_gather(self, x: Tensor) -> Tensor:
         """[ranks, *x.shape]"""
-        if self.shard == WHOLE:
+        if self._is_alone:
             return x[None]
         gathered = x.new_empty(self.shard.size, *x.shape)
         if x.numel():  # Into a list, since the call for one tensor has another name in each version of torch.
@@ -49,7 +51,7 @@ class Group:
         return gathered
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        if self.shard == WHOLE:
+        if self._is_alone:
             return x
         if x.is_cpu:  # In the order of the ranks. gloo's own all-reduce gives a row other bits in another batch.
             return reduce(Tensor.add, self.all_gather(x).unbind())
