@@ -93,7 +93,11 @@ def test_activations_are_rounded_as_torch_does():
 
 @needs_fp8_matmul
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_the_scaled_product_is_that_of_the_rounded_activations(dtype):
+def test_the_scaled_product_is_that_of_the_rounded_activations(dtype, monkeypatch):
+    def as_cutlass(*arguments, out_dtype, scaled_mm=torch._scaled_mm, **options):
+        return scaled_mm(*arguments, out_dtype=torch.bfloat16, **options).view(out_dtype)
+
+    monkeypatch.setattr(torch, "_scaled_mm", as_cutlass)
     ops, _ = both_ops(dtype)
     weight = random_quantized("fp8_rows", 48, 288)
     (matrix,) = ops.matrix([weight], None).segments
@@ -101,6 +105,30 @@ def test_the_scaled_product_is_that_of_the_rounded_activations(dtype):
     found = scaled_mm.multiply(matrix, there(ops, x))
     assert found.dtype == dtype
     assert_close(found, fp8.round_to_fp8(x).floats() @ weight.floats().T, torch.bfloat16)
+
+
+def test_only_a_batch_size_that_cublas_has_no_kernel_for_keeps_16_bits(monkeypatch):
+    tried = []
+
+    def multiply(matrix, x):
+        tried.append(len(x))
+        if len(x) < 3:
+            status = "NOT_SUPPORTED" if len(x) == 1 else "EXECUTION_FAILED"
+            raise RuntimeError(f"CUDA error: CUBLAS_STATUS_{status} when calling `cublasLtMatmul`")
+        return "rounded"
+
+    monkeypatch.setattr(scaled_mm, "multiply", multiply)
+    gpu = any_gpu()
+    matrix = PackedMatrix([random_quantized("fp8_rows", 16, 256)], gpu)
+    x = torch.randn(3, 256, dtype=torch.float16, device=gpu.device)
+    matmul, other_layers = scaled_mm.bind(matrix), scaled_mm.bind(matrix)
+    with capture_logs() as logs:
+        for each in matmul, matmul, other_layers:
+            assert torch.equal(each(x[:1]), matrix.multiply_by_default(x[:1]))
+    assert tried == [1, 1] and [line["event"] for line in logs] == ["fp8_weights_only"]
+    assert matmul(x) == "rounded"
+    with pytest.raises(RuntimeError, match="EXECUTION_FAILED"):
+        matmul(x[:2])
 
 
 @pytest.mark.parametrize("tokens", [1, 3])
