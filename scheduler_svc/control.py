@@ -62,13 +62,12 @@ def cancel(revisions: Revisions, request_id: str, tenant: str | None) -> int:
     return len(doomed)
 
 
-async def load_adapter(revisions: Revisions, adapter: Adapter) -> Adapter:
+async def load_adapter(revisions: Revisions, adapter: Adapter, replaces: bool) -> Adapter:
     """The name changes only if every worker that stays has read the same weights."""
     dispatcher = next((each.dispatcher for each in revisions if each.id == adapter.revision), None)
     if not isinstance(dispatcher, Dispatcher):
         raise UnavailableError("the model has no worker that could read the adapter")
-    if len({each.name for each in revisions.adapters.routes(adapter.revision)} | {adapter.name}) > MAX_ADAPTERS:
-        raise InvalidRequestError(f"the model has {MAX_ADAPTERS} adapters already, which is the limit")
+    _check_name(revisions, adapter, replaces)
     workers = dispatcher.adapters
     loads = {replica: worker.load(adapter.path) for replica, worker in workers.items() if not replica.draining}
 
@@ -84,9 +83,19 @@ async def load_adapter(revisions: Revisions, adapter: Adapter) -> Adapter:
         raise UnavailableError("the model has no worker that could read the adapter")
     if len(fingerprints) > 1:
         raise InvalidRequestError("the workers found different weights at that path; they need the same --lora-dir")
+    _check_name(revisions, adapter, replaces)  # Another load may have ended meanwhile.
     adapter = revisions.adapters.change(adapter._replace(fingerprint=fingerprints.pop()), time_ns())
     log.info("adapter_loaded", adapter=adapter.name, fingerprint=adapter.fingerprint, revision=adapter.revision)
     return adapter
+
+
+def _check_name(revisions: Revisions, adapter: Adapter, replaces: bool) -> None:
+    names = {each.name for each in revisions.adapters.routes(adapter.revision)}
+    if adapter.name in names and not replaces:
+        message = f"the adapter {adapter.name!r} is loaded; load_inplace replaces it"
+        raise InvalidRequestError(message, param="lora_name")
+    if len(names | {adapter.name}) > MAX_ADAPTERS:
+        raise InvalidRequestError(f"the model has {MAX_ADAPTERS} adapters already, which is the limit")
 
 
 def unload_adapter(revisions: Revisions, name: str) -> Adapter:

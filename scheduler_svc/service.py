@@ -102,7 +102,9 @@ class SchedulerService(SchedulerServiceServicer):
 
     async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: Context) -> pb.LoadAdapterResponse:
         async with errors_as_status(context):
-            adapter = await control.load_adapter(self.revisions, Adapter(**fields_of(request.adapter)))
+            adapter = await control.load_adapter(
+                self.revisions, Adapter(**fields_of(request.adapter)), request.replaces
+            )
         self._fleet_changed()
         return pb.LoadAdapterResponse(adapter=adapter._asdict())
 

@@ -17,12 +17,10 @@ async def load_adapter(link: SchedulerLink, name: str, path: str, model: str, re
     base = await link.catalogue.choose(ModelQuery(model, [MODEL_KIND_GENERATE]))
     if base.adapter:
         raise InvalidRequestError(f"model must be a base model, and {base.public_name!r} is an adapter", param="model")
-    if holder := link.catalogue.named(name, ANYONE):
-        if not holder.adapter or holder.revision != base.revision:
-            raise InvalidRequestError(f"the name {name!r} belongs to the model {holder.name!r}", param="lora_name")
-        if not replaces:
-            raise InvalidRequestError(f"the adapter {name!r} is loaded; load_inplace replaces it", param="lora_name")
-    request = LoadAdapterRequest(adapter=Adapter(name=name, path=path, revision=base.revision))
+    holder = link.catalogue.named(name, ANYONE)
+    if holder and (not holder.adapter or holder.revision != base.revision):
+        raise InvalidRequestError(f"the name {name!r} belongs to the model {holder.name!r}", param="lora_name")
+    request = LoadAdapterRequest(adapter=Adapter(name=name, path=path, revision=base.revision), replaces=replaces)
     await _await_news(link, (await link.ask("LoadAdapter", request, timeout=None)).adapter)
 
 

@@ -482,10 +482,12 @@ class EndCallResponse(_message.Message):
     def __init__(self, num_ended: _Optional[int] = ...) -> None: ...
 
 class LoadAdapterRequest(_message.Message):
-    __slots__ = ("adapter",)
+    __slots__ = ("adapter", "replaces")
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    REPLACES_FIELD_NUMBER: _ClassVar[int]
     adapter: _worker_pb2.Adapter
-    def __init__(self, adapter: _Optional[_Union[_worker_pb2.Adapter, _Mapping]] = ...) -> None: ...
+    replaces: bool
+    def __init__(self, adapter: _Optional[_Union[_worker_pb2.Adapter, _Mapping]] = ..., replaces: bool = ...) -> None: ...
 
 class LoadAdapterResponse(_message.Message):
     __slots__ = ("adapter",)

@@ -81,6 +81,19 @@ def test_a_name_with_other_weights_never_hits_the_old_cache(fleet, client):
     unload(fleet, "again")
 
 
+def test_of_several_loads_of_one_name_at_once_only_one_succeeds(fleet, client):
+    paths = [f"rival{index}" for index in range(4)]
+    for path in paths:
+        (fleet.lora_dir / path).mkdir()
+        (fleet.lora_dir / path / "weights").write_text(path)
+    with ThreadPoolExecutor(len(paths)) as pool:
+        replies = dict(zip(paths, pool.map(lambda path: load(fleet, "rival", lora_path=path), paths), strict=True))
+    (winner,) = [path for path in paths if replies[path].status == 200]
+    assert {replies[path].json()["error"]["param"] for path in paths if path != winner} == {"lora_name"}
+    check(client, "rival", winner)
+    unload(fleet, "rival")
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
