@@ -217,6 +217,18 @@ def test_quantization_rounds_the_layers_by_row_but_no_embedding_head_or_router(t
     torch.testing.assert_close(weight.floats(), floats[name].read(ALL).float(), rtol=2**-4, atol=1e-5)
 
 
+def test_quantization_keeps_the_floats_of_an_fp8_checkpoint(models, tmp_path):
+    def leave_as_floats(tensors):
+        del tensors[f"{UP}.input_scale"]
+        tensors[f"{UP}.weight"] = tensors[f"{UP}.weight"].float() * tensors.pop(f"{UP}.weight_scale")
+        tensors["model.layers.0.self_attn.k_scale"] = torch.ones(1)
+
+    change_tensors(shutil.copytree(models / "FP8", tmp_path / "model"), leave_as_floats)
+    reader = opened(tmp_path / "model", quantization="fp8").reader(torch.float16)
+    (gate, up), _ = reader.matrix(UP.replace("up_", "gate_"), UP)
+    assert gate.is_fp8 and torch.is_tensor(up)
+
+
 @needs_fp8_matmul
 @pytest.mark.parametrize("name", ["floats", "FP8"])
 def test_quantization_rounds_activations(models, name, monkeypatch):

@@ -132,11 +132,12 @@ class Checkpoint:
 
     def _rounded_to_fp8(self, roundable: dict[str, Stored]) -> dict[str, Stored]:
         """The layers' float matrices. The embedding and the head stay floats, as in published FP8 checkpoints."""
+        if any(tensor.format == fp8.FORMAT for tensor in roundable.values()):
+            return {}  # What an FP8 checkpoint left as floats is what rounding harms most.
         in_layers = self.names.layer.partition("{")[0]
         rounded = {}
         for name, tensor in roundable.items():
-            is_float = not tensor.bits and tensor.format != fp8.FORMAT
-            if is_float and name.startswith(in_layers) and can_be_rounded(tensor.shape):
+            if not tensor.bits and name.startswith(in_layers) and can_be_rounded(tensor.shape):
                 rounded[name] = random_fp8(name, tensor.shape) if self.dummy else fp8.rounded_to_fp8(tensor)
         return rounded
 
