@@ -106,6 +106,11 @@ def test_a_flag_replaces_a_runs_own_and_what_was_not_measured_fails(machine, cap
     assert "FAILED experts-speed: batch 32 over its floor (not measured, at most 1.6)" in capsys.readouterr().out
 
 
+def test_a_flags_value_is_not_taken_for_the_results_path(machine):
+    assert failures("--part", "experts-speed", "--batch-size", "1", "--speculate", "--batch-size", "32") == []
+    assert sorted(saved()["options"]["bench_flags"]) == ["--batch-size=1", "--batch-size=32", "--speculate"]
+
+
 def test_a_run_that_fails_is_not_judged_and_the_next_part_still_runs(machine):
     machine.broken = "--quantization=int4"
     assert failures("--part=int4-speed", "--part=matmuls") == ["int4-speed: int4"]

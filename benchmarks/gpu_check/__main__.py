@@ -64,13 +64,21 @@ def parse(arguments: Sequence[str] | None) -> tuple[Path, list[str] | None, Opti
         "--part", action="append", choices=PARTS, metavar="NAME", help="may be repeated; by default all of %(choices)s"
     )
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu is for trying the script")
-    own, bench_flags = parser.parse_known_args(arguments)
+    for flag in _valued_bench_flags():  # Otherwise the word after one could be taken for the result's path.
+        parser.add_argument(flag, action="append", dest="valued", type=f"{flag}={{}}".format, help=argparse.SUPPRESS)
+    own, others = parser.parse_known_args(arguments)
+    bench_flags = [*(own.valued or ()), *others]
     try:  # These fail now rather than after the first runs.
         bench_gpu.make_context("bench-gpu", list(bench_flags))
         own.result.touch()
     except (click.UsageError, OSError) as error:
         parser.error(error.format_message() if isinstance(error, click.UsageError) else str(error))
     return own.result, own.part, Options(own.device, bench_flags)
+
+
+def _valued_bench_flags() -> list[str]:
+    options = [each for each in bench_gpu.params if isinstance(each, click.Option)]
+    return [option.opts[0] for option in options if not option.is_flag and option.name != "device"]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
