@@ -62,13 +62,16 @@ def time_floats(gpu: Gpu, shapes: list[tuple[int, int]], sizes: Sequence[int]) -
 def time_packed(gpu: Gpu, format: str, shapes: list[tuple[int, int]], sizes: Sequence[int]) -> Times:
     # These need Triton.
     from worker_svc.devices.cuda.kernel_choice.candidates import CANDIDATES, SCALED_MM
-    from worker_svc.devices.cuda.kernel_choice.trial import time_candidates
+    from worker_svc.devices.cuda.kernel_choice.trial import sizes_to_try, time_candidates
     from worker_svc.devices.cuda.matrices import PackedMatrix
 
     names = [name for name in CANDIDATES if name != SCALED_MM or gpu.has_fp8_matmul]
     times: Times = defaultdict(lambda: defaultdict(list))
     for shape in shapes:
         matrix = PackedMatrix([random_weight(format, *shape)], gpu)
+        for name, own_sizes in sizes_to_try(matrix.kind, names, sizes, DTYPE).items():
+            for size in own_sizes:
+                times[name].setdefault(size, [])  # So that a failure shows as a time that is missing.
         for size, found in time_candidates(matrix, names, sizes, DTYPE, gpu).items():
             for name, seconds in found.items():
                 times[name][size].append(seconds)
@@ -77,17 +80,22 @@ def time_packed(gpu: Gpu, format: str, shapes: list[tuple[int, int]], sizes: Seq
 
 
 def table(gpu: Gpu, config: dict[str, Any], formats: Sequence[str], sizes: Sequence[int]) -> Iterator[str]:
-    """In Markdown. A cell is empty where the kernel is not for that batch, or fails on one of the matrices."""
+    """In Markdown. A cell is empty where the kernel is not for that batch, or failed, which ends in an error."""
     shapes = layer_shapes(config)
     num_layers = config["num_hidden_layers"]
     yield f"| ms on the {gpu.name} | Kernel | {' | '.join(map(str, sizes))} |"
     yield "|---" * (2 + len(sizes)) + "|"
+    failed = []
     for format in formats:
         times = time_packed(gpu, format, shapes, sizes) if format in FORMATS else time_floats(gpu, shapes, sizes)
         for kernel, by_size in times.items():
             totals = {size: num_layers * sum(each) for size, each in by_size.items() if len(each) == len(shapes)}
             cells = [f"{1e3 * totals[size]:.3g}" if size in totals else "" for size in sizes]
             yield f"| {format} | {kernel} | {' | '.join(cells)} |"
+            if len(totals) < len(by_size):
+                failed.append(f"{kernel} for {format}")
+    if failed:
+        raise SystemExit(f"These kernels failed: {', '.join(failed)}")
 
 
 def main() -> None:

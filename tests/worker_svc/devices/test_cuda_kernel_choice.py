@@ -13,6 +13,7 @@ from structlog.testing import capture_logs
 
 pytest.importorskip("triton")
 
+from benchmarks import gpu_matmuls
 from benchmarks.gpu_matmuls import table
 from tests.support.checkpoints import write_checkpoint
 from tests.support.gpu import any_gpu, assert_close, cuda, teach_interpreter_bfloat16
@@ -215,6 +216,18 @@ def test_the_benchmark_adds_up_the_layers_matrices():
     config = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
     lines = list(table(gpu, config | {"num_hidden_layers": 3}, ["bfloat16", "int4"], [1, 130]))
     assert {"| bfloat16 | cublas | 12 | 12 |", f"| int4 | {MANY} | 12 |  |"} < set(lines)
+
+
+def test_the_benchmark_fails_once_its_table_is_whole_if_a_kernel_is_wrong(monkeypatch):
+    gpu = any_gpu()
+    gpu.time = lambda call: 1e-3
+    wrong = CANDIDATES[DEFAULT]._replace(bind=lambda matrix: lambda x: -matrix.multiply_by_default(x))
+    monkeypatch.setitem(CANDIDATES, MANY, wrong)
+    monkeypatch.setattr(gpu_matmuls, "layer_shapes", lambda config: [(16, 32)])
+    lines = []
+    with pytest.raises(SystemExit, match=f"failed: {MANY} for int4$"):
+        lines.extend(table(gpu, {"num_hidden_layers": 1}, ["int4", "bfloat16"], [1]))
+    assert lines[-1] == "| bfloat16 | cublas | 1 |"
 
 
 def test_the_kernels_compile_and_fit_in_shared_memory():

@@ -10,7 +10,7 @@ from triton.errors import TritonError
 
 from worker_svc.devices.cuda.gpu import Gpu
 from worker_svc.devices.cuda.kernel_choice.candidates import CANDIDATES, DEFAULT
-from worker_svc.devices.cuda.matrices import Matmul, PackedMatrix
+from worker_svc.devices.cuda.matrices import Matmul, MatrixKind, PackedMatrix
 
 log = structlog.get_logger()
 
@@ -32,13 +32,9 @@ def time_candidates(
     x = _inputs(max(sizes), matrix.kind.inputs).to(gpu.device, dtype)
     expected = {size: matrix.multiply_by_default(x[:size]) for size in sizes}
     timings = {size: {DEFAULT: gpu.time(partial(matrix.multiply_by_default, x[:size]))} for size in sizes}
-    for name in names:
-        candidate = CANDIDATES[name]
-        own_sizes = [size for size in sizes if size in candidate.tokens]
-        if name == DEFAULT or not own_sizes or not candidate.suits(matrix.kind, dtype):
-            continue
+    for name, own_sizes in sizes_to_try(matrix.kind, names, sizes, dtype).items():
         try:
-            matmul = candidate.bind(matrix)
+            matmul = CANDIDATES[name].bind(matrix)
             for size in own_sizes:
                 _check(matmul, x[:size], expected[size])
         except (WrongResult, RuntimeError, TritonError) as error:  # Lack of memory or of shared memory too.
@@ -48,6 +44,14 @@ def time_candidates(
         for size in own_sizes:
             timings[size][name] = gpu.time(partial(matmul, x[:size]))
     return timings
+
+
+def sizes_to_try(
+    kind: MatrixKind, names: Iterable[str], sizes: Sequence[int], dtype: torch.dtype
+) -> dict[str, list[int]]:
+    """By name, for each candidate other than the default that suits the matrix and some of the sizes."""
+    suited = [name for name in names if name != DEFAULT and CANDIDATES[name].suits(kind, dtype)]
+    return {name: own for name in suited if (own := [size for size in sizes if size in CANDIDATES[name].tokens])}
 
 
 def _inputs(num_tokens: int, width: int) -> Tensor:
