@@ -134,7 +134,11 @@ class Gpu:
             self._copy_stream.synchronize()
 
     def capture(self, passes: Sequence[Callable[[], object]]) -> list[Callable[[], object]]:
-        """Captures a CUDA graph of each pass. They share scratch memory, which is least if the widest comes first."""
+        """Captures a CUDA graph of each pass. They share scratch memory, which is least if the widest comes first.
+
+        Drop any earlier graphs first, and `time` nothing later: when a graph ends, torch frees cuBLAS's workspace for
+        its stream, whose address the other graphs still hold.
+        """
         pool = torch.cuda.graph_pool_handle()
         stream = self._capture_stream
         replays: list[Callable[[], object]] = []
