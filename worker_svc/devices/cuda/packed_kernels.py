@@ -73,7 +73,7 @@ def multiply_tile(
     BITS: tl.constexpr,
     ZERO: tl.constexpr,
     GROUP: tl.constexpr,
-    IN_16_BITS: tl.constexpr = False,  # type: ignore[assignment]
+    IN_16_BITS: tl.constexpr = False,
 ) -> tl.tensor:
     """Adds one share of the inputs to `total`, which is [rows, tokens]. `x_rows` points to each token's inputs.
 
