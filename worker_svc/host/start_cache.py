@@ -38,9 +38,11 @@ class _NoRoomError(Exception):
 
 
 class StartCache:
-    def __init__(self, folder: Path, max_bytes: int) -> None:
+    def __init__(self, folder: Path, max_bytes: int, rank: int = 0) -> None:
         self._folder = folder
         self._max_bytes = max_bytes
+        # A worker's ranks make different entries, so each waits only for the same rank of another worker.
+        self._lock_name = f"{rank}{LOCK}"
         self._started = psutil.Process().create_time()
         # On a network's file system, another host's deletion would take a mapping away, and crash its worker.
         self._is_local = _file_system(folder) in LOCAL_FILE_SYSTEMS
@@ -49,7 +51,7 @@ class StartCache:
         """The entry MODEL/KEY, or else what `make` gives, which is stored. Of several starts at once, one makes it."""
         if (value := self._read(name, holds)) is not None:
             return value
-        with _locked((self._folder / name).with_name(LOCK)) as has_waited:
+        with _locked((self._folder / name).with_name(self._lock_name)) as has_waited:
             if not has_waited:
                 return self._make(name, make)
         # Outside the lock: if the other start could not store it, all that waited now make it side by side.
@@ -127,7 +129,7 @@ class StartCache:
             with suppress(FileNotFoundError):
                 if path.suffix == PARTIAL:
                     path.unlink()
-                elif path.name != LOCK:
+                elif not path.name.endswith(LOCK):
                     statuses[path] = path.stat()
         return statuses
 

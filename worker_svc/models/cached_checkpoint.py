@@ -51,7 +51,7 @@ class CachedCheckpoint:
         self.weight_files = files
         self._shard = shard
         self._processor = processor
-        self._cache = StartCache(start_cache_folder(), settings.start_cache_size)
+        self._cache = StartCache(start_cache_folder(), settings.start_cache_size, shard.rank)
         outline = self.derive("outline", (), _Outline.of)
         self._stored_dtype = outline.stored_dtype
         self.spec = outline.spec

@@ -51,7 +51,7 @@ def was_made(cache, name="model/a"):
 
 
 def files(folder):
-    return sorted(path.name for path in folder.glob("*/*") if path.name != start_cache.LOCK)
+    return sorted(path.name for path in folder.glob("*/*") if path.suffix != start_cache.LOCK)
 
 
 def test_an_entry_is_made_once_and_its_arrays_are_aligned_and_read_only(cache):
@@ -205,7 +205,7 @@ def test_of_two_starts_at_once_one_makes_the_entry(cache, monkeypatch):
 
 def test_a_start_that_is_frozen_stops_no_other(cache, folder, monkeypatch):
     monkeypatch.setattr(start_cache, "MAX_WAIT_SECONDS", 0.05)
-    with start_cache._locked(folder / "model/.lock"), start_cache._locked(folder / ".lock"):
+    with start_cache._locked(folder / "model/0.lock"), start_cache._locked(folder / ".lock"):
         assert was_made(cache)
     assert not was_made(cache)
 

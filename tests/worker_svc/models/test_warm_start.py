@@ -4,6 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -22,6 +24,7 @@ from worker_svc.devices.timing import lone_row
 from worker_svc.main import _load_generator
 from worker_svc.models import cached_checkpoint
 from worker_svc.models.decoder import Decoder
+from worker_svc.models.spec import Shard
 from worker_svc.settings import WorkerSettings
 from worker_svc.settings.speculative_config import speculative_config
 
@@ -97,6 +100,20 @@ main._load_generator(main.WorkerSettings(model={str(folder)!r}, device="cpu"), N
 assert "transformers" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+def test_ranks_pack_their_shards_side_by_side(start, folder):
+    checkpoint = warm_start.open_model(WorkerSettings(model=str(folder), device="cpu"))
+    shards = [checkpoint.sharded(Shard(rank, 2)) for rank in range(2)]
+    both_are_packing = threading.Barrier(2, timeout=20)
+
+    def pack(opened):
+        both_are_packing.wait()
+        return opened.shard
+
+    with ThreadPoolExecutor(2) as pool:
+        packed = list(pool.map(lambda shard: shard.derive("weights", (), pack), shards))
+    assert packed == [Shard(0, 2), Shard(1, 2)]
 
 
 def edit(name, old, new):
