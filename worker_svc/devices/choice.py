@@ -40,14 +40,15 @@ def choose_device(settings: WorkerSettings) -> str:
     if folder != "spyre" and settings.max_batch_tkv:
         raise StartupError(f"--max-batch-tkv is for --device spyre and spyre-eager, not {name}")
     if folder != "cuda" and (flags := _cuda_flags(settings)):
-        raise StartupError(f"{flags[0]} is for --device cuda, not {name}")
+        advice = "; use int8" if name == "cpu" and flags[0].endswith(" fp8") else ""
+        raise StartupError(f"{flags[0]} is for --device cuda, not {name}{advice}")
     if folder == "cuda" and settings.cpu_kernels != "auto":
         raise StartupError("--cpu-kernels is for --device cpu, not cuda")
     return name
 
 
 def _cuda_flags(settings: WorkerSettings) -> list[str]:
-    """Those that were given, of the ones that only cuda takes."""
+    """The flags that were given and that only cuda takes."""
     is_given = {
         "--enforce-eager": settings.enforce_eager,
         "--gpu-memory-utilization": settings.gpu_memory_utilization,
