@@ -42,7 +42,7 @@ class WorkerSettings(SchedulerClientSettings):
     load_format: str = flag("auto", "dummy makes seeded random weights from config.json.", choices=("auto", "dummy"))
     threads: int | None = flag(
         None,
-        "Each rank's threads. [default: physical cores within affinity and quota]",
+        "Compute threads in each rank. [default: its share of the physical cores within affinity and quota]",
         minimum=1,
         maximum=1024,
     )
