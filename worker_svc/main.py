@@ -154,7 +154,8 @@ def _load_generator(
     settings = adapters.settings if adapters else settings
     vision = _announce_vision(open_vision(settings, checkpoint), model)  # Before the KV pool takes what is left.
     images = ImageDemand(vision.depth, vision.bytes_per_token, vision.peak_bytes) if vision else NO_IMAGES
-    device = (open_leader if _has_leader(settings) else open_device)(settings, checkpoint, draft, images)
+    open_ranks = open_leader if _has_leader(settings) else open_device
+    device = open_ranks(settings, checkpoint, draft, images)
     checkpoint.check_unchanged()
     registry = adapters.registry(device.pack_adapter) if adapters and isinstance(device, LoraDevice) else None
     device.limits.speculates = drafts is not None
@@ -163,9 +164,8 @@ def _load_generator(
     sampler = Sampler(model, fused=device.limits.device == "cuda")
     model.fingerprint = device.precision.fingerprint(model.fingerprint)
     log.info("warming_up", note=WARM_UP_NOTE)
-    hello.MergeFrom(
-        AnnounceRequest(model=model, timed_steps=warm_up(device, checkpoint, settings.tensor_parallel_size))
-    )
+    timed_steps = warm_up(device, checkpoint, settings.tensor_parallel_size)
+    hello.MergeFrom(AnnounceRequest(model=model, timed_steps=timed_steps))
     if not settings.compile_only:  # Without a card, a compiled program gives no results.
         probe_decoder(device, model.vocab_size)
     small = load_draft_model(settings, draft, device, model) if draft else None

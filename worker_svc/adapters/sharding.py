@@ -26,7 +26,8 @@ class AdapterShard:
                 starts = np.cumsum([0, *(shapes[f"{module}.weight"][0] for module, _ in modules)])
                 own = [cuts[module] for module, _ in modules]
                 kept = np.concatenate([start + cut.kept.numpy() for start, cut in zip(starts, own, strict=False)])
-                (self._inputs if own[0].is_row_parallel else self._outputs)[Site(index, projection).number] = kept
+                by_site = self._inputs if own[0].is_row_parallel else self._outputs
+                by_site[Site(index, projection).number] = kept
 
     def of(self, weights: LoraWeights) -> LoraWeights:
         return LoraWeights(weights.fingerprint, {site: self._cut(site, lora) for site, lora in weights.loras.items()})

@@ -64,7 +64,7 @@ class Group:
         return self.all_gather(x).transpose(0, 1).flatten(1)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, num_ranks: int) -> None:
-        """In place, where each row goes on in the `num_ranks` neighbours' x."""
+        """In place. Each of `num_ranks` neighbours has an equal part of every row, and the norm is of the whole row."""
         mean_squares = self.all_gather(x.float().square().mean(1, keepdim=True))
         mean_square = mean_squares[self.shard.neighbours(num_ranks)].mean(0)
         x.copy_(x * (mean_square + eps).rsqrt() * weight)

@@ -43,8 +43,9 @@ def format_of(weight: Weight) -> Format | torch.dtype:
     has_offsets = weight.offsets is not None
     codes = (weight.scale_codes.bits, weight.scale_codes.zero) if weight.scale_codes else (0, 0)
     order = weight.order
-    meaning = weight.levels, weight.is_fp8
-    return Format(weight.bits, weight.zero, weight.group_size, has_offsets, *codes, *meaning, id(order), order)
+    return Format(
+        weight.bits, weight.zero, weight.group_size, has_offsets, *codes, weight.levels, weight.is_fp8, id(order), order
+    )
 
 
 def segments(weights: Iterable[Weight]) -> Iterator[tuple[Format | torch.dtype, Iterator[Any]]]:

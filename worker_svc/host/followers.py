@@ -66,7 +66,8 @@ class Followers:
         That makes the object whose methods `send` and `ask` call.
         """
         listener = socket.create_server((LOOPBACK, 0))
-        self.rendezvous = Rendezvous(listener.getsockname()[1], listener.detach(), self._gather_objects)
+        port = listener.getsockname()[1]
+        self.rendezvous = Rendezvous(port, listener.detach(), self._gather_objects)
         self._children: list[subprocess.Popen[bytes]] = []
         self._channels: dict[int, list[Connection]] = {}
         self._exit_watchers: dict[int, threading.Thread] = {}
@@ -76,24 +77,22 @@ class Followers:
         atexit.register(self._close)
         for rank, environment in enumerate(environments, 1):
             self._start(rank, environment)
-        self.send(log_level, relays_stderr)
-        self.send(open_rank, self.rendezvous.port)
+        # Two messages, since unpickling `open_rank` imports its modules, and the log must be set up before that.
+        self._broadcast((log_level, relays_stderr))
+        self._broadcast((open_rank, port))
 
     @property
     def ranks(self) -> list[int]:
         return list(self._channels)
 
-    def send(self, *message: Any) -> None:
-        """Has all call a method, given by its name and its arguments, and does not wait for them."""
-        pickled = pickle.dumps(message)
-        for rank in self._channels:
-            with self._connection(rank, Channel.STEPS) as connection:
-                connection.send_bytes(pickled)
+    def send(self, method: str, *arguments: Any) -> None:
+        """Calls the method on every follower, and does not wait for them."""
+        self._broadcast((method, *arguments))
 
-    def ask(self, rank: int, channel: Channel, *message: Any) -> Any:
-        """For any thread. Returns what the method does, or raises what it does."""
+    def ask(self, rank: int, channel: Channel, method: str, *arguments: Any) -> Any:
+        """Calls the method on one follower, and returns its result or raises its error. For any thread."""
         with self._locks[rank, channel], self._connection(rank, channel) as connection:
-            connection.send_bytes(pickle.dumps(message))
+            connection.send_bytes(pickle.dumps((method, *arguments)))
             result, error = _receive(connection)
         if error:
             raise error
@@ -108,12 +107,18 @@ class Followers:
         finally:
             self._is_stepping = False
 
+    def _broadcast(self, message: object) -> None:
+        pickled = pickle.dumps(message)
+        for rank in self._channels:
+            with self._connection(rank, Channel.STEPS) as connection:
+                connection.send_bytes(pickled)
+
     def _gather_objects(self, own: Any) -> list[Any]:
         values = [own]
         for rank in self._channels:
             with self._connection(rank, Channel.STEPS) as connection:
                 values.append(_receive(connection))
-        self.send(*values)
+        self._broadcast(values)
         return values
 
     @contextmanager
@@ -143,7 +148,7 @@ class Followers:
         _start_thread(self._watch_for_hang, child, rank)
 
     def _close(self) -> None:
-        """Before rank 0's sockets go, of which every follower would complain."""
+        """Kills the followers while rank 0's sockets are still open, or each would log a connection error."""
         self._is_closing = True
         for child in self._children:
             child.kill()

@@ -23,7 +23,7 @@ class Shard(NamedTuple):
         return range(self.rank * width, (self.rank + 1) * width)
 
     def neighbours(self, count: int) -> slice:
-        """The ranks of its own run, if they are taken `count` at a time."""
+        """The `count` consecutive ranks that include this one: for rank 5 and a count of 4, ranks 4 to 7."""
         first = self.rank - self.rank % count
         return slice(first, first + count)
 

@@ -35,7 +35,7 @@ class Follower:
         self._device.warm_up()
 
     def forward(self, batch: Batch, adapters: list[int | None]) -> None:
-        """`adapters` has the number of each row's, if any has one."""
+        """`adapters` has the number of each row's adapter, or None for the base. It is empty if no row has one."""
         if adapters:
             batch = replace(batch, adapters=tuple(None if each is None else self._adapters[each] for each in adapters))
         self._device.forward(batch)

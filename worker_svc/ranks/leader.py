@@ -75,7 +75,8 @@ class Leader:
             while self._released:
                 self._followers.send("release_adapter", self._released.popleft())
             self._followers.send("forward", relayed, [each and each.number for each in adapters])
-            return self._own.forward(replace(batch, adapters=tuple(each and each.own for each in adapters) or None))
+            own_adapters = tuple(each and each.own for each in adapters)
+            return self._own.forward(replace(batch, adapters=own_adapters or None))
 
     def pack_adapter(self, weights: LoraWeights) -> Adapter:
         own = self._own.pack_adapter(self._adapter_shards[0].of(weights))

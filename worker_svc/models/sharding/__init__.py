@@ -22,14 +22,17 @@ ENOUGH_RUNS = 12
 
 
 class Heads(NamedTuple):
-    """The numbers of those that a rank computes."""
+    """The indices of the heads that a rank computes. An attention layer's key heads are its KV heads."""
 
     heads: Tensor
     key_heads: Tensor
 
 
 def own_heads(mixer: Attention | Recurrent, shard: Shard, cycles_key_heads: bool = False) -> Heads:
-    """Where there are fewer key heads than ranks, each is repeated on several, which divide its heads."""
+    """Where there are fewer key heads than ranks, each is repeated on several, which divide its heads.
+
+    With `cycles_key_heads`, head h reads key head h % their number. Otherwise consecutive heads share one.
+    """
     num_key_heads = _count_key_heads(mixer)
     first = shard.rank * num_key_heads // shard.size
     key_heads = torch.arange(first, first + max(1, num_key_heads // shard.size))
@@ -58,15 +61,17 @@ def shard_spec(spec: ModelSpec, shard: Shard) -> ModelSpec:
 
 
 def check_divides(spec: ModelSpec, size: int, is_quantized: bool) -> None:
-    def objection(size: int) -> str | None:
-        return next(filter(None, (_objection(layer, size, is_quantized) for layer in spec.layers)), None)
+    def undivided_part(size: int) -> str | None:
+        return next(filter(None, (_undivided_part(layer, size, is_quantized) for layer in spec.layers)), None)
 
-    if reason := objection(size):
-        sizes = ", ".join(str(each) for each in range(1, MAX_TENSOR_PARALLEL_SIZE + 1) if not objection(each))
-        raise StartupError(f"--tensor-parallel-size {size} does not divide {reason}; the sizes that do are {sizes}")
+    if part := undivided_part(size):
+        sizes = ", ".join(str(each) for each in range(1, MAX_TENSOR_PARALLEL_SIZE + 1) if not undivided_part(each))
+        raise StartupError(f"--tensor-parallel-size {size} does not divide {part}; the sizes that do are {sizes}")
 
 
-def _objection(layer: LayerSpec, size: int, is_quantized: bool) -> str | None:
+def _undivided_part(layer: LayerSpec, size: int, is_quantized: bool) -> str | None:
+    """What that many ranks cannot divide in the layer, in the words of an error message."""
+
     def cuts_a_group(whole: int, step: int) -> bool:
         return is_quantized and whole % INPUT_MULTIPLE == 0 and step % INPUT_MULTIPLE != 0
 
@@ -79,7 +84,8 @@ def _objection(layer: LayerSpec, size: int, is_quantized: bool) -> str | None:
         return f"the {width} outputs of this model's heads into whole quantization groups"
     for mlp in layer.dense_mlp, layer.mlp.each if isinstance(layer.mlp, Experts) else None:
         if mlp and (mlp.width < size or cuts_a_group(mlp.width, _run_length(mlp.width, size))):
-            return f"this model's MLPs of width {mlp.width}" + " into whole quantization groups" * is_quantized
+            into_groups = " into whole quantization groups" if is_quantized else ""
+            return f"this model's MLPs of width {mlp.width}{into_groups}"
     return None
 
 
