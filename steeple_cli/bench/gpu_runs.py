@@ -1,5 +1,6 @@
 """The runs of `steeple bench-gpu`. Each prints its figures, and returns them."""
 
+from collections import Counter
 from itertools import pairwise
 from statistics import fmean, median
 from typing import Any
@@ -80,12 +81,18 @@ async def _decode_step(target: Target, group: Group, name: str, sampling: dict[s
 
 
 def full_batch_gaps(traces: list[Trace]) -> list[tuple[int, float]]:
-    """Each inter-token latency while every request was decoding, and how many tokens its request had by then."""
+    """Each inter-token latency while every request was decoding, and how many tokens its request had by then.
+
+    The tokens of one chunk share the wait for it, so they count together or not at all.
+    """
     start = max(trace.chunks[0] for trace in traces)
     end = min(trace.chunks[-1] for trace in traces)
-    return [
-        (generated, later - earlier)
-        for trace in traces
-        for generated, (earlier, later) in enumerate(pairwise(trace.chunks), 1)
-        if start <= earlier and later <= end
-    ]
+    gaps = []
+    for trace in traces:
+        sizes = Counter(trace.chunks)
+        generated = 0
+        for earlier, later in pairwise(sizes):
+            generated += sizes[earlier]
+            if start <= earlier and later <= end:
+                gaps += [(generated + index, (later - earlier) / sizes[later]) for index in range(sizes[later])]
+    return gaps

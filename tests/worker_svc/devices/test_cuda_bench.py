@@ -130,3 +130,8 @@ def test_a_runs_floor_counts_its_products_and_its_last_smaller_wave():
 def test_only_steps_of_the_full_batch_are_timed():
     traces = [Trace(0, 0, [1, 5, 7, 10], 4), Trace(0, 0, [5, 7, 10, 11], 4)]
     assert full_batch_gaps(traces) == [(2, 2), (3, 3), (1, 2), (2, 3)]
+
+
+def test_a_burst_counts_only_with_the_wait_for_it():
+    assert full_batch_gaps([Trace(0, 0, [1, 1, 1, 7, 7, 7, 9], 7)]) == [(3, 2), (4, 2), (5, 2), (6, 2)]
+    assert full_batch_gaps([Trace(0, 0, [1, 7, 7, 7], 4), Trace(0, 0, [7, 7, 7, 9], 4)]) == []
