@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
+from random import Random
 from statistics import median
 from typing import Any
 
@@ -35,6 +36,10 @@ def start_llama_cpp(stack: Stack, program: str, file: str | Path, *options: obje
     stack.run("llama", [program, *map(str, ["-m", file, "-t", usable_cores(), "--port", port, *options])])
     eventually(lambda: http_get(port, "/health")[0] == 200, timeout=300)
     return f"http://127.0.0.1:{port}"
+
+
+def random_prompt(rng: Random, length: int) -> list[int]:
+    return rng.choices(range(1000, 20_000), k=length)
 
 
 def spread(values: list[float]) -> str:

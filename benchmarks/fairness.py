@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from time import perf_counter
 
-from benchmarks.common import GREEDY, SMOL, new_stack, spread
+from benchmarks.common import GREEDY, SMOL, new_stack, random_prompt, spread
 from steeple import AsyncClient
 from tests.support.tenants import add_key
 
@@ -16,10 +16,6 @@ NUM_SLOTS = 64
 SHARE_SECONDS = 60
 SHARE_ROUNDS = 3
 rng = random.Random(0)
-
-
-def prompt(length: int) -> list[int]:
-    return rng.choices(range(1000, 20_000), k=length)
 
 
 @asynccontextmanager
@@ -40,7 +36,7 @@ async def first_tokens(client: AsyncClient) -> list[float]:
     for _ in range(10):
         await asyncio.sleep(rng.uniform(0.2, 0.7))
         started = perf_counter()
-        await client.generate(prompt(16), max_tokens=1, **GREEDY)
+        await client.generate(random_prompt(rng, 16), max_tokens=1, **GREEDY)
         times.append(perf_counter() - started)
     return times
 
@@ -59,7 +55,7 @@ async def shares(admin: AsyncClient, clients: dict[str, AsyncClient]) -> Counter
     async def keep_asking(name: str) -> None:
         while True:
             num_unseen = 32
-            async for chunk in clients[name].stream(prompt(32), max_tokens=rng.randint(64, 192), **GREEDY):
+            async for chunk in clients[name].stream(random_prompt(rng, 32), max_tokens=rng.randint(64, 192), **GREEDY):
                 tokens[name] += num_unseen + len(chunk.token_ids)
                 num_unseen = 0
 
@@ -73,9 +69,9 @@ async def shares(admin: AsyncClient, clients: dict[str, AsyncClient]) -> Counter
 async def measure(client_of: Callable[[str | None], AsyncClient]) -> None:
     admin, light, heavy, keyless = map(client_of, ("admin", "light", "heavy", None))
     print(f"TTFT, idle: {spread(await first_tokens(light))} s")
-    flood = (heavy.generate(prompt(16), max_tokens=1000, **GREEDY) for _ in range(200))
+    flood = (heavy.generate(random_prompt(rng, 16), max_tokens=1000, **GREEDY) for _ in range(200))
     print(f"TTFT beside another tenant's 200 long generations: {await beside(admin, light, *flood)} s")
-    wide = keyless.generate(prompt(16), max_tokens=1000, n=NUM_SLOTS, seed=0, ignore_eos=True)
+    wide = keyless.generate(random_prompt(rng, 16), max_tokens=1000, n=NUM_SLOTS, seed=0, ignore_eos=True)
     print(f"TTFT beside a call with n={NUM_SLOTS}, without keys: {await beside(admin, keyless, wide)} s")
     ratios, totals = [], []
     for _ in range(SHARE_ROUNDS):

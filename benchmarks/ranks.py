@@ -8,27 +8,17 @@ from itertools import pairwise
 
 import psutil
 
-from benchmarks.common import GREEDY, new_stack, spread
+from benchmarks.common import GREEDY, new_stack, random_prompt, spread
 from benchmarks.footprint import MB, peak
 from steeple import Client
 from tests.support.checkpoints import opened
-from tests.support.stack import Service
 
 RUNS = 3
 rng = random.Random(0)
 
 
-def prompt(length: int) -> list[int]:
-    return rng.choices(range(1000, 20_000), k=length)
-
-
-def ranks_of(worker: Service) -> list[psutil.Process]:
-    leader = psutil.Process(worker.process.pid)
-    return [leader, *leader.children()]
-
-
 def speeds(client: Client) -> str:
-    runs = [client.generate(prompt(256), max_tokens=33, **GREEDY).timings for _ in range(RUNS)]
+    runs = [client.generate(random_prompt(rng, 256), max_tokens=33, **GREEDY).timings for _ in range(RUNS)]
     prefills = [256 / run.prefill_time_seconds for run in runs]
     decodes = [32 / run.decode_time_seconds for run in runs]
     return f"prefill {spread(prefills)} and decode {spread(decodes)} tokens/s"
@@ -40,14 +30,14 @@ def measure(model: str, size: int) -> None:
         (worker,) = stack.start(model, tensor_parallel_size=size, speculate=False, start_cache_size=0).workers
         with stack.client(timeout=None) as client:
             print(f"{size} ranks: {speeds(client)}")
-        beyond = [round(peak(rank.pid) - shard) for rank in ranks_of(worker)]
+        beyond = [round(peak(rank.pid) - shard) for rank in worker.ranks()]
         print(f"{size} ranks: each has {shard:.0f} MB of the files, and peaks {beyond} MB above that", flush=True)
 
 
 def lose_a_rank(model: str, number: signal.Signals) -> None:
     with new_stack() as stack:
         stack.start(model, workers=2, tensor_parallel_size=2, speculate=False)
-        tokens = prompt(16)
+        tokens = random_prompt(rng, 16)
         with stack.client(timeout=None) as client:
             undisturbed = client.generate(tokens, max_tokens=48, **GREEDY)
             found: list[int] = []
@@ -57,7 +47,7 @@ def lose_a_rank(model: str, number: signal.Signals) -> None:
                 times.append(time.perf_counter())
                 if len(times) == 3:
                     (owner,) = [each for each in stack.workers if len(each.events("request_admitted")) == 2]
-                    ranks = ranks_of(owner)
+                    ranks = owner.ranks()
                     ranks[1].send_signal(number)
         pause = max(later - earlier for earlier, later in pairwise(times))
         owner.process.wait(1)

@@ -19,7 +19,7 @@ import structlog
 from gateway.settings import GatewaySettings
 from scheduler_svc.settings import SchedulerSettings
 from steeple.common.logs import configure_logging
-from steeple.common.settings import StartupError
+from steeple.common.settings import CANNOT_START, StartupError
 from steeple.common.waiting import run_service
 from steeple_cli.flags import build, parameters
 from steeple_cli.serve.command import ServeCommand
@@ -92,7 +92,7 @@ def _service(name: str, values: dict[str, Any]) -> Iterator[None]:
         yield
     except StartupError as error:
         structlog.get_logger().error("cannot_start", reason=str(error))
-        sys.exit(2)
+        sys.exit(CANNOT_START)
 
 
 @cli.command(cls=ServeCommand, epilog=f"The default MODEL is {WorkerSettings.model}.")

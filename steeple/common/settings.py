@@ -9,6 +9,8 @@ from typing import Any
 
 from steeple.connection import Tls
 
+CANNOT_START = 2  # A service's exit status after a StartupError.
+
 
 class StartupError(Exception):
     """A service cannot start. The message is the one line that the user sees."""

@@ -118,8 +118,8 @@ def _matrices(checkpoint: Checkpoint) -> tuple[list[Stored], list[Stored], list[
     tensors = checkpoint.reader(DTYPE).tensors
     head = tensors[f"{names.embedding if checkpoint.is_tied else names.head}.weight"]
     experts = [tensors.pop(name) for name, _ in expert_shapes(checkpoint.spec, names)]
-    in_layers = names.layer.partition("{")[0]
-    return [each for name, each in tensors.items() if in_layers in name and len(each.shape) == 2], [head], experts
+    layers = [each for name, each in tensors.items() if names.layers_prefix in name and len(each.shape) == 2]
+    return layers, [head], experts
 
 
 def _parameters(matrices: list[Stored]) -> Parameters:

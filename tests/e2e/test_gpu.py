@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
-import psutil
 import pytest
 import torch
 
@@ -235,7 +234,7 @@ def test_two_ranks(stack, tmp_path, family, shape):
 def test_two_ranks_end_together(stack, tiny):
     with serving(stack, tiny, tensor_parallel_size=2) as client:
         (worker,) = stack.workers
-        (follower,) = psutil.Process(worker.process.pid).children()
+        _, follower = worker.ranks()
         with client.stream([1], **GREEDY | {"max_tokens": 250}) as stream:
             next(stream)
             follower.kill()

@@ -42,8 +42,7 @@ def test_two_ranks_compute_together_and_end_together(stack, family, victim):
     folder = write_checkpoint(stack.folder / "model", family, num_key_value_heads=victim + 1)
     stack.start(folder, tensor_parallel_size=2, **EAGER)
     check_padding_hits_and_pauses(stack, folder, ids(148))
-    leader = psutil.Process(stack.workers[0].process.pid)
-    ranks = [leader, *leader.children()]
+    ranks = stack.workers[0].ranks()
     assert len(ranks) == 2
     ranks[victim].kill()
     assert stack.workers[0].process.wait(20) != 0

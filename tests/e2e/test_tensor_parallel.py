@@ -45,15 +45,10 @@ def fleet(tmp_path_factory):
             yield stack
 
 
-def ranks_of(worker):
-    leader = psutil.Process(worker.process.pid)
-    return [leader, *leader.children()]
-
-
 def test_ranks_give_transformers_tokens_and_listen_only_on_loopback(fleet):
     prompt = ids(150)
     assert_greedy(fleet.model, prompt, fleet.sdk.generate(prompt, max_tokens=20, **GREEDY).token_ids)
-    sockets = [each for rank in ranks_of(fleet.workers[0]) for each in rank.net_connections()]
+    sockets = [each for rank in fleet.workers[0].ranks() for each in rank.net_connections()]
     addresses = {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == psutil.CONN_LISTEN}
     assert addresses == {"127.0.0.1"}
 
@@ -84,7 +79,7 @@ def test_a_lost_rank_takes_its_worker_down_and_no_token_is_lost(fleet, number):
     salted = [(prompt, options | {"cache_salt": number.name}) for prompt, options in CALLS]
     expected = Streams(fleet.sdk, salted).results()
     victim = fleet.workers[0]
-    ranks = ranks_of(victim)
+    ranks = victim.ranks()
     assert len(ranks) == 2
 
     streams = Streams(fleet.sdk, salted)
@@ -103,7 +98,7 @@ def test_a_lost_rank_takes_its_worker_down_and_no_token_is_lost(fleet, number):
 
 def test_sigterm_to_every_rank_drains_the_worker(fleet):
     """There is no other worker by now, so the streams could not move."""
-    ranks = ranks_of(fleet.workers[1])
+    ranks = fleet.workers[1].ranks()
     streams = Streams(fleet.sdk, CALLS)
     for rank in reversed(ranks):
         rank.terminate()
@@ -118,6 +113,6 @@ def test_portable_ranks_use_gloo_and_end_when_rank_0_freezes(stack, tiny):
     prompt = ids(150)
     with stack.client() as client:
         assert_greedy(tiny, prompt, client.generate(prompt, max_tokens=8, **GREEDY).token_ids)
-    ranks = ranks_of(worker)
+    ranks = worker.ranks()
     ranks[0].suspend()
     eventually(lambda: all(has_ended(rank.pid) for rank in ranks), 30)

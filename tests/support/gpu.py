@@ -1,5 +1,9 @@
 """The GPU where there is one. Otherwise a stand-in on the CPU, with the kernels under Triton's interpreter."""
 
+import json
+import os
+import subprocess
+import sys
 from contextlib import nullcontext
 from dataclasses import replace
 from unittest.mock import patch
@@ -9,6 +13,7 @@ import torch
 from steeple.v1.scheduler_pb2 import WorkerLimits
 from tests.support.checkpoints import attention_spec
 from tests.support.engine import HeldCopy, image_demand
+from tests.support.stack import ROOT
 from worker_svc.devices.cuda.gpu import Gpu
 from worker_svc.devices.cuda.memory import Memory
 from worker_svc.devices.torch_ops import TorchOps
@@ -103,6 +108,14 @@ def assert_close(found, expected, dtype):
     torch.testing.assert_close(
         found.float().cpu(), expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype], equal_nan=True
     )
+
+
+def compile_kernels(targets):
+    """For each target, what compile_kernels.py says of its kernels. It needs a process without the interpreter."""
+    command = [sys.executable, "-m", "tests.support.compile_kernels", json.dumps(targets)]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return list(map(json.loads, done.stdout.splitlines()))
 
 
 def teach_interpreter_bfloat16(monkeypatch):

@@ -102,6 +102,11 @@ class Service:
         assert self.process.poll() is None, self.log()
         return self
 
+    def ranks(self):
+        """A worker's processes, in order."""
+        leader = psutil.Process(self.process.pid)
+        return [leader, *leader.children()]
+
     def kill(self):
         self.process.kill()
         self.process.wait()

@@ -24,13 +24,12 @@ import psutil
 import structlog
 
 from steeple.common.logs import configure_logging, exit_at_once, log_stream
-from steeple.common.settings import StartupError
+from steeple.common.settings import CANNOT_START, StartupError
 from worker_svc.host.liveness import wait_for_hang
 
 log = structlog.get_logger()
 
 LOOPBACK = "127.0.0.1"
-CANNOT_START = 2  # The exit status, as in every service.
 PR_SET_PDEATHSIG = 1
 # For a killed rank to end. One that is stuck in a driver or on a disk may never do so.
 KILL_SECONDS = 1.0

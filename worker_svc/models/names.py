@@ -66,6 +66,11 @@ class Names:
         """Tiny matrices whose errors go far: a wrong score chooses another expert, and a wrong decay compounds."""
         return self.router, self.shared_gate, self.recurrent.dt, self.recurrent.beta
 
+    @property
+    def layers_prefix(self) -> str:
+        """What the names in every layer begin with."""
+        return self.layer.partition("{")[0]
+
     def attention_inputs(self, spec: Attention) -> tuple[str, ...]:
         """The matrices that the decoder multiplies as one."""
         q, k, v = self.qkv

@@ -1,9 +1,5 @@
 """`--kv-cache-dtype fp8`: attention over it, whole models, and its kernels compiled."""
 
-import json
-import os
-import subprocess
-import sys
 from dataclasses import replace
 from functools import partial
 
@@ -18,9 +14,17 @@ from steeple.common.blocks import BLOCK_SIZE
 from steeple.common.settings import StartupError
 from tests.support.checkpoints import attention_spec, ids, opened, reference_logits, write_checkpoint
 from tests.support.engine import Engine, request_for
-from tests.support.gpu import HostGpu, any_gpu, assert_close, both_ops, cuda, teach_interpreter_bfloat16, there
+from tests.support.gpu import (
+    HostGpu,
+    any_gpu,
+    assert_close,
+    both_ops,
+    compile_kernels,
+    cuda,
+    teach_interpreter_bfloat16,
+    there,
+)
 from tests.support.ranks import Ranks
-from tests.support.stack import ROOT
 from worker_svc.devices.cuda import attention
 from worker_svc.devices.cuda.device import CudaDevice
 from worker_svc.devices.cuda.memory import CONTEXT_BYTES, GRAPHS_BYTES, weight_bytes
@@ -192,11 +196,8 @@ def test_cuda_refuses_int8(wide):
 
 def test_its_kernels_compile_with_the_gpus_own_conversion_and_without():
     cases = [[90, "bfloat16", "fp8_attention", 32, 8, 128], [80, "float16", "fp8_attention", 8, 2, 64]]
-    command = [sys.executable, "-m", "tests.support.compile_kernels", json.dumps(cases)]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    for (capability, *_), line in zip(cases, done.stdout.splitlines(), strict=True):
-        decodes, prefills = (kernel for kernel in json.loads(line) if kernel["name"] == "attend")
+    for (capability, *_), kernels in zip(cases, compile_kernels(cases), strict=True):
+        decodes, prefills = (kernel for kernel in kernels if kernel["name"] == "attend")
         for kernel in decodes, prefills:
             assert kernel["converts_fp8"] == (capability == 90) and kernel["tensor_cores"], kernel
             assert kernel["buffers"] >= 2 and kernel["spilled"] <= 64 and not kernel["drops_carried_value"], kernel

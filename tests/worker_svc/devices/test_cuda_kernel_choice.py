@@ -1,9 +1,5 @@
 """`--cuda-kernels timed`: each candidate's result, and the choice that made-up timings lead to."""
 
-import json
-import os
-import subprocess
-import sys
 from dataclasses import replace
 from functools import partial
 
@@ -16,10 +12,9 @@ pytest.importorskip("triton")
 from benchmarks import gpu_matmuls
 from benchmarks.gpu_matmuls import table
 from tests.support.checkpoints import write_checkpoint
-from tests.support.gpu import any_gpu, assert_close, cuda, teach_interpreter_bfloat16
+from tests.support.gpu import any_gpu, assert_close, compile_kernels, cuda, teach_interpreter_bfloat16
 from tests.support.quantized import random_quantized
 from tests.support.ranks import Ranks
-from tests.support.stack import ROOT
 from tests.worker_svc.devices.test_cuda_kernels import SHARED_BYTES
 from worker_svc.devices.cuda import kernel_choice
 from worker_svc.devices.cuda.device import CudaDevice
@@ -231,11 +226,7 @@ def test_the_benchmark_fails_once_its_table_is_whole_if_a_kernel_is_wrong(monkey
 
 
 def test_the_kernels_compile_and_fit_in_shared_memory():
-    command = [sys.executable, "-m", "tests.support.compile_kernels", json.dumps(TARGETS)]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    for (capability, *_), line in zip(TARGETS, done.stdout.splitlines(), strict=True):
-        kernels = json.loads(line)
+    for (capability, *_), kernels in zip(TARGETS, compile_kernels(TARGETS), strict=True):
         assert kernels
         for kernel in kernels:
             assert kernel["shared"] <= SHARED_BYTES[capability] and not kernel["drops_carried_value"], kernel

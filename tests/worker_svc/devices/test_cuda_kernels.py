@@ -1,9 +1,5 @@
 """Each Triton kernel against the plain torch operations, and compiled for real GPUs."""
 
-import json
-import os
-import subprocess
-import sys
 from collections import Counter
 
 import numpy as np
@@ -14,9 +10,8 @@ pytest.importorskip("triton")
 
 from steeple.common.blocks import BLOCK_SIZE, blocks_for
 from tests.support.checkpoints import attention_spec
-from tests.support.gpu import TOLERANCE, assert_close, both_ops, teach_interpreter_bfloat16, there
+from tests.support.gpu import TOLERANCE, assert_close, both_ops, compile_kernels, teach_interpreter_bfloat16, there
 from tests.support.quantized import random_quantized
-from tests.support.stack import ROOT
 from worker_svc.devices.cuda import attention, matrices
 from worker_svc.devices.torch_ops import allocate_layer
 from worker_svc.models.decoder.ops import AttentionWeights
@@ -248,11 +243,7 @@ def test_a_matrix_may_mix_formats():
 
 
 def test_every_kernel_compiles_once_for_all_buckets_and_fits_in_shared_memory():
-    command = [sys.executable, "-m", "tests.support.compile_kernels", json.dumps(TARGETS)]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    for (capability, _, use, *_), line in zip(TARGETS, done.stdout.splitlines(), strict=True):
-        kernels = json.loads(line)
+    for (capability, _, use, *_), kernels in zip(TARGETS, compile_kernels(TARGETS), strict=True):
         assert Counter(kernel["name"] for kernel in kernels) == VARIANTS[use]
         for kernel in kernels:
             assert kernel["shared"] <= SHARED_BYTES[capability] and not kernel["drops_carried_value"], kernel

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from steeple.common.blocks import round_up
 from worker_svc.devices.segments import half_scales
 from worker_svc.weights.matrix import MXFP4_LEVELS, MXFP4_ZERO, Quantized
 
@@ -97,7 +98,7 @@ def concatenate(parts: Sequence[Packed]) -> Packed:
 
 
 def padded_inputs(inputs: int) -> int:
-    return inputs + -inputs % (2 * SPAN)
+    return round_up(inputs, 2 * SPAN)
 
 
 def _exact_scales(weight: Quantized, group_size: int) -> tuple[Tensor, Tensor, None]:

@@ -134,10 +134,9 @@ class Checkpoint:
         """The layers' float matrices. The embedding and the head stay floats, as in published FP8 checkpoints."""
         if any(tensor.format == fp8.FORMAT for tensor in roundable.values()):
             return {}  # What an FP8 checkpoint left as floats is what rounding harms most.
-        in_layers = self.names.layer.partition("{")[0]
         rounded = {}
         for name, tensor in roundable.items():
-            if not tensor.bits and name.startswith(in_layers) and can_be_rounded(tensor.shape):
+            if not tensor.bits and name.startswith(self.names.layers_prefix) and can_be_rounded(tensor.shape):
                 rounded[name] = random_fp8(name, tensor.shape) if self.dummy else fp8.rounded_to_fp8(tensor)
         return rounded
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from steeple.common.settings import StartupError
 from worker_svc.weights.fp8 import fp8_matrix
-from worker_svc.weights.matrix import Quantized, Weight
+from worker_svc.weights.matrix import INPUT_MULTIPLE, Quantized, Weight
 from worker_svc.weights.stored import ALL, Stored
 
 # Those that divide a byte.
@@ -96,7 +96,7 @@ class Grouping:
 
     @property
     def suits_devices(self) -> bool:
-        return len(self.of_input) % 32 == 0 and self.run % 16 == 0
+        return len(self.of_input) % INPUT_MULTIPLE == 0 and self.run % 16 == 0
 
     def weight(self, values: Tensor, bits: int, scales: Tensor, zeros: Tensor | None) -> Weight:
         """(values - zeros) * scales, where no zeros mean the middle of the values' range."""

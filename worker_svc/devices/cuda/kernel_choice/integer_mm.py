@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from steeple.common.blocks import round_up
 from worker_svc.devices.cuda.matrices import OUTPUT_MULTIPLE, Matmul, MatrixKind, PackedMatrix
 from worker_svc.devices.cuda.packing import padded_inputs, unpack_nibbles
 
@@ -23,7 +24,7 @@ def int4_bytes(kind: MatrixKind) -> int:
     assert kind.format.group_size
     inputs = padded_inputs(kind.inputs)
     row_bytes = inputs // 2 + inputs // kind.format.group_size * 2 * DTYPE.itemsize
-    return (kind.outputs + -kind.outputs % OUTPUT_MULTIPLE) * row_bytes
+    return round_up(kind.outputs, OUTPUT_MULTIPLE) * row_bytes
 
 
 def bind_int4(matrix: PackedMatrix) -> Matmul:
