@@ -24,7 +24,7 @@ from worker_svc.devices.cuda.device import CudaDevice
 from worker_svc.devices.cuda.kernel_choice import scaled_mm
 from worker_svc.devices.cuda.matrices import PackedMatrix
 from worker_svc.devices.cuda.memory import weight_bytes
-from worker_svc.devices.cuda.packing import FP8_BY_ROW
+from worker_svc.devices.cuda.quantized.packing import FP8_BY_ROW
 from worker_svc.devices.timing import lone_row
 from worker_svc.encoders.device import open_encoder
 from worker_svc.models.spec import Experts, Mlp

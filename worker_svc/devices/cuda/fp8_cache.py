@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from steeple.common.blocks import BLOCK_SIZE
-from worker_svc.devices.cuda import e4m3
+from worker_svc.devices.cuda.quantized import e4m3
 from worker_svc.models.kv_cache import SCALE_BYTES
 
 ROWS = tl.constexpr(BLOCK_SIZE)

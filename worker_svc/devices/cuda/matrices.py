@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from worker_svc.devices.cuda import packed_kernels
 from worker_svc.devices.cuda.gpu import Gpu
-from worker_svc.devices.cuda.packing import SPAN, PackedFormat, concatenate, pack, packed_format
+from worker_svc.devices.cuda.quantized import kernels
+from worker_svc.devices.cuda.quantized.packing import SPAN, PackedFormat, concatenate, pack, packed_format
 from worker_svc.weights.matrix import Quantized
 
 # cuBLAS needs aligned rows for its fast kernels, and a vocabulary can be of any size.
@@ -105,7 +105,7 @@ class PackedMatrix:
         num_stages = 2 if is_large and not self._gpu.has_large_shared_memory else launch.num_stages
         out = x.new_empty(len(x), outputs)
         partials = out if shares == 1 else x.new_empty(shares, *out.shape, dtype=torch.float32)
-        packed_kernels.multiply[(*tiles, shares)](
+        kernels.multiply[(*tiles, shares)](
             x,
             partials,
             len(x),
@@ -119,11 +119,11 @@ class PackedMatrix:
             num_stages=num_stages,
         )
         if shares > 1:
-            packed_kernels.add_shares[(cdiv(out.numel(), 512),)](partials, out, out.numel(), SHARES=shares, TILE=512)
+            kernels.add_shares[(cdiv(out.numel(), 512),)](partials, out, out.numel(), SHARES=shares, TILE=512)
         return out
 
     def _unpack(self, wanted: Tensor | None, count: int, dtype: torch.dtype) -> Tensor:
         out = torch.empty(count, self.kind.inputs, dtype=dtype, device=self._gpu.device)
         grid = cdiv(count, 32), cdiv(self.kind.inputs, 2 * SPAN)
-        packed_kernels.unpack[grid](wanted, out, count, *self.arrays, TILE_OUTPUTS=32, **self._format)
+        kernels.unpack[grid](wanted, out, count, *self.arrays, TILE_OUTPUTS=32, **self._format)
         return out

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from steeple.common.settings import StartupError
-from worker_svc.devices.cuda.packing import packed_format
+from worker_svc.devices.cuda.quantized.packing import packed_format
 from worker_svc.devices.pool import CacheDemand, Pools, Room, choose_pool_sizes
 from worker_svc.models.checkpoint import Checkpoint
 from worker_svc.models.spec import Attention

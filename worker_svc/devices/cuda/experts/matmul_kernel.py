@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from worker_svc.devices.cuda.elementwise import activate
-from worker_svc.devices.cuda.packed_kernels import multiply_tile
+from worker_svc.devices.cuda.quantized.kernels import multiply_tile
 
 
 @triton.jit(do_not_specialize=["num_rows"])

@@ -12,7 +12,7 @@ from worker_svc.devices.cuda.elementwise import activation_constants
 from worker_svc.devices.cuda.experts.matmul_kernel import multiply_experts
 from worker_svc.devices.cuda.experts.routing import Routing
 from worker_svc.devices.cuda.gpu import Gpu
-from worker_svc.devices.cuda.packing import SPAN, Packed, PackedFormat, concatenate, pack, packed_format
+from worker_svc.devices.cuda.quantized.packing import SPAN, Packed, PackedFormat, concatenate, pack, packed_format
 from worker_svc.models.spec import Activation
 from worker_svc.weights.matrix import Quantized, Weight
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from steeple.common.blocks import round_up
 from worker_svc.devices.cuda.matrices import OUTPUT_MULTIPLE, Matmul, MatrixKind, PackedMatrix
-from worker_svc.devices.cuda.packing import padded_inputs, unpack_nibbles
+from worker_svc.devices.cuda.quantized.packing import padded_inputs, unpack_nibbles
 
 # Their scales have the activations' type. In float16, small ones would lose their bits.
 DTYPE = torch.bfloat16

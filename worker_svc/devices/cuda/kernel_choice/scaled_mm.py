@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from worker_svc.devices.cuda import e4m3
 from worker_svc.devices.cuda.matrices import OUTPUT_MULTIPLE, Matmul, MatrixKind, PackedMatrix
-from worker_svc.devices.cuda.packing import FP8_BY_ROW
+from worker_svc.devices.cuda.quantized import e4m3
+from worker_svc.devices.cuda.quantized.packing import FP8_BY_ROW
 from worker_svc.weights.matrix import FP8
 
 log = structlog.get_logger()

@@ -9,7 +9,8 @@ from triton import cdiv, next_power_of_2
 
 from steeple.common.blocks import BLOCK_SIZE
 from steeple.common.settings import StartupError
-from worker_svc.devices.cuda import attention_kernels, elementwise
+from worker_svc.devices.cuda import elementwise
+from worker_svc.devices.cuda.attention import kernels
 from worker_svc.devices.cuda.gpu import Gpu
 from worker_svc.devices.cuda.kv_splits import SPLIT_WORDS, Tiling
 from worker_svc.devices.cuda.layout import AttentionLayout, Layout
@@ -106,7 +107,7 @@ class PagedAttention:
         prefills = {"PREFILL": True, "HEIGHT": self._tile.height, "num_warps": self._tile.num_warps}
         for splits, options in ((work.decode_splits, decodes), (work.prefill_splits, prefills)):
             if len(splits):
-                attention_kernels.attend[(len(splits) // SPLIT_WORDS * spec.num_kv_heads,)](
+                kernels.attend[(len(splits) // SPLIT_WORDS * spec.num_kv_heads,)](
                     queries,
                     *cache,
                     weights.sinks,
@@ -126,7 +127,7 @@ class PagedAttention:
 
     def _merge(self, out: Tensor, work: AttentionLayout[Tensor]) -> None:
         num_heads, _, head_dim, _ = self._geometry
-        attention_kernels.merge[min(len(out), MERGING_PROGRAMS), num_heads](
+        kernels.merge[min(len(out), MERGING_PROGRAMS), num_heads](
             self._partials,
             self._log_weights,
             work.merges,

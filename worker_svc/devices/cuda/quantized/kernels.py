@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from worker_svc.devices.cuda import e4m3, packing
+from worker_svc.devices.cuda.quantized import e4m3, packing
 
 SPAN = tl.constexpr(packing.SPAN)
 # Weights that are widened in 16 bits come out this much smaller. It is float16's least subnormal.
