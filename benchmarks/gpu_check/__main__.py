@@ -47,7 +47,7 @@ def check_part(name: str, part: Part, report: Report, path: Path) -> None:
             print(f"=== {name}: {run.name}", flush=True)
             report.runs[run.name] = run.run(report.options)
         report.checks[f"{name}: {run.name}"] = report.runs[run.name]["passed"]
-        report.save(path)  # A later run may hang, or outlast the loan of the machine.
+        report.save(path)  # A later run may hang, or be cut off.
     benches = [report.runs[run.name] for run in part.runs if isinstance(run, Bench)]
     if part.judge and all(result["passed"] for result in benches):
         for verdict in part.judge(*(result["figures"] for result in benches)):

@@ -29,7 +29,7 @@ class Placement(NamedTuple):
 class Target(NamedTuple):
     outputs: int
     inputs: int
-    placements: tuple[Placement, ...]  # None for a module that the model has and never uses.
+    placements: tuple[Placement, ...]  # Empty for a module that the model has and never uses.
 
 
 def lora_targets(checkpoint: Checkpoint) -> dict[str, Target]:
